@@ -1,0 +1,119 @@
+//! What known installed agents need. Every profile applies to every run, so that an agent started from a shell or a
+//! wrapper script works and is captured too.
+//!
+//! In these strings, `{session}` is the run's log directory, `{relay}` the relay's origin and `{model}` the route's model.
+
+use super::Session;
+use crate::frames::RELAY_PORT;
+
+pub struct Profile {
+    binary: &'static str,
+    name: &'static str,
+    env: &'static [(&'static str, &'static str)],
+    pub files: &'static [(&'static str, &'static str)],
+    pub afterwards: Option<Step>,
+}
+
+pub enum Step {
+    /// Under `~/<directory>`.
+    CopyNewest { directory: &'static str, prefix: &'static str, suffixes: &'static [&'static str], to: &'static str },
+    /// A shell script.
+    Run(&'static str),
+}
+
+const DUMMY_KEY: &str = "pier-bridge-relay";
+
+const FOR_ALL: [(&str, &str); 4] = [
+    ("PIER_MODEL", "{model}"),
+    ("OPENAI_BASE_URL", "{relay}/v1"),
+    ("OPENAI_API_KEY", DUMMY_KEY),
+    ("TERM", "xterm-256color"),
+];
+
+const CODEX_CONFIG: &str = r#"model_provider = "pier"
+model = {quoted model}
+
+[model_providers.pier]
+name = "pier-bridge relay"
+base_url = "{relay}/v1"
+env_key = "OPENAI_API_KEY"
+wire_api = "responses"
+"#;
+
+pub const PROFILES: [Profile; 5] = [
+    Profile {
+        binary: "mini",
+        name: "mini-swe-agent",
+        env: &[
+            ("MSWEA_CONFIGURED", "true"),
+            ("MSWEA_MODEL_NAME", "openai/{model}"),
+            ("MSWEA_COST_TRACKING", "ignore_errors"),
+            ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
+        ],
+        files: &[],
+        afterwards: None,
+    },
+    Profile {
+        binary: "claude",
+        name: "claude-code",
+        env: &[
+            ("CLAUDE_CONFIG_DIR", "{session}/sessions"),
+            ("ANTHROPIC_BASE_URL", "{relay}"),
+            ("ANTHROPIC_AUTH_TOKEN", DUMMY_KEY),
+            ("ANTHROPIC_MODEL", "{model}"),
+            ("IS_SANDBOX", "1"),
+            ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+        ],
+        files: &[],
+        afterwards: None,
+    },
+    Profile {
+        binary: "codex",
+        name: "codex",
+        env: &[("CODEX_HOME", "{session}")],
+        files: &[("{session}/config.toml", CODEX_CONFIG)],
+        afterwards: None,
+    },
+    Profile {
+        binary: "gemini",
+        name: "gemini-cli",
+        env: &[],
+        files: &[],
+        afterwards: Some(Step::CopyNewest {
+            directory: ".gemini/tmp",
+            prefix: "session-",
+            suffixes: &[".json", ".jsonl"],
+            to: "{session}/gemini-cli.trajectory.json",
+        }),
+    },
+    Profile {
+        binary: "hermes",
+        name: "hermes",
+        env: &[],
+        files: &[],
+        afterwards: Some(Step::Run(
+            r#"test -d "${HERMES_HOME:-$HOME/.hermes}" && hermes sessions export {session}/hermes-session.jsonl"#,
+        )),
+    },
+];
+
+pub fn agent_name(program: &str) -> &str {
+    let binary = program.rsplit('/').next().unwrap_or(program);
+    PROFILES.iter().find(|profile| profile.binary == binary).map_or(binary, |profile| profile.name)
+}
+
+pub fn env(session: &Session, model: &str) -> Vec<(String, String)> {
+    let variables = FOR_ALL.iter().chain(PROFILES.iter().flat_map(|profile| profile.env));
+    variables.map(|(name, value)| (name.to_string(), fill_in(value, session, model))).collect()
+}
+
+/// The model's name goes in last, so that nothing in it is taken for a placeholder.
+pub fn fill_in(template: &str, session: &Session, model: &str) -> String {
+    let text = template
+        .replace("{session}", &session.directory())
+        .replace("{relay}", &format!("http://127.0.0.1:{RELAY_PORT}"));
+    match text.contains("{quoted model}") {
+        true => text.replace("{quoted model}", &toml::Value::from(model).to_string()),
+        false => text.replace("{model}", model),
+    }
+}

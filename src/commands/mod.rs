@@ -1,0 +1,170 @@
+//! The command line, and one file for each subcommand.
+
+mod capture;
+mod check;
+mod exec;
+mod qualify;
+mod repository;
+mod seal;
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use rust_decimal::Decimal;
+
+use crate::contract::Identity;
+use crate::model::Routes;
+use crate::sandbox::{self, Engine};
+use crate::serve::{self, write_line};
+use crate::trial::{Bridge, Settings};
+
+/// Runs LLM coding trials in no-network Docker sandboxes.
+///
+/// Without a command, it reads one TrialRequest per line on stdin and writes one TrialResult per line on stdout.
+#[derive(Parser)]
+#[command(name = "pier-bridge", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    options: Options,
+}
+
+const AFTER_HELP: &str = "Example:
+  pier-bridge seal . --task 'Fix the failing test' --cell-id demo:a:w0 \\
+      --model anthropic/claude-haiku-5.5 --agent repository |
+    pier-bridge --image python:3.13 > result.jsonl
+
+The key is read from OPENROUTER_API_KEY.
+Exit status: 0 if every trial has a verdict, 1 after a rejection or an infrastructure failure,
+2 for bad options, 128 + N after signal N.";
+
+#[derive(Args)]
+#[command(next_help_heading = "Run options")]
+struct Options {
+    /// Sandbox image; never pulled [default: an empty one, which is enough for the completion agent]
+    #[arg(long, global = true, value_name = "REF")]
+    image: Option<String>,
+    /// More model routes, in TOML
+    #[arg(long, global = true, value_name = "FILE")]
+    routes: Option<PathBuf>,
+    /// Answer model calls from an earlier run's result lines, with no key or network
+    #[arg(long, global = true, value_name = "FILE")]
+    replay: Option<PathBuf>,
+    /// Cap on the whole run's spend, earlier runs in --output-dir included
+    #[arg(long, global = true, value_name = "USD", value_parser = parse_usd)]
+    max_cost: Option<Decimal>,
+    /// Keep every trial on disk, and resume from there
+    #[arg(long, global = true, value_name = "DIR")]
+    output_dir: Option<PathBuf>,
+    /// Trials at once, as far as the engine's memory allows
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    jobs: u16,
+    /// Write results in input order, not as they are ready
+    #[arg(long)]
+    keep_order: bool,
+    /// Log each step on stderr
+    #[arg(short, long, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer `accepted` or `rejected` for each request line, with no Docker, key or network
+    Check,
+    /// Print a request line for a directory
+    Seal(seal::Arguments),
+    /// Print the BridgeIdentity
+    Identity,
+    /// Prove each sandbox promise on this engine, and print the inventory
+    Qualify,
+    /// Run a command in a request's sandbox, with this terminal attached
+    Exec(exec::Arguments),
+    /// Print the trajectory of a recorded agent session
+    Capture(capture::Arguments),
+    #[command(name = sandbox::JANITOR_COMMAND, hide = true)]
+    Janitor { owner: String },
+}
+
+/// An error that is no fault of the options: exit status 1, not 2.
+#[derive(Debug)]
+struct Failed;
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("failed")
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    serve::install_logger(cli.options.verbose);
+    run(cli).unwrap_or_else(|error| {
+        log::error!("{error:#}");
+        ExitCode::from(if error.is::<Failed>() { 1 } else { 2 })
+    })
+}
+
+fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
+    match command {
+        None => {
+            let bridge = Bridge::new(options.settings()?)?;
+            if std::io::stdin().is_terminal() {
+                log::info!("reading request lines from the terminal; pipe them in, or see --help");
+            }
+            block_on(serve::serve(bridge, options.keep_order))
+        }
+        Some(Command::Check) => check::run(&options.routes()?),
+        Some(Command::Seal(arguments)) => seal::run(&arguments, &options.routes()?),
+        Some(Command::Identity) => block_on(async {
+            let engine = options.engine().await?;
+            write_line(&Identity::with_image(engine.image_id().clone()))?;
+            Ok(ExitCode::SUCCESS)
+        }),
+        Some(Command::Qualify) => block_on(async { qualify::run(options.engine().await?).await }),
+        Some(Command::Exec(arguments)) => block_on(exec::run(arguments, options.settings()?)),
+        Some(Command::Capture(arguments)) => capture::run(&arguments),
+        Some(Command::Janitor { owner }) => block_on(sandbox::janitor(&owner)).map(|()| ExitCode::SUCCESS),
+    }
+}
+
+impl Options {
+    fn routes(&self) -> Result<Routes> {
+        Routes::load(self.routes.as_deref())
+    }
+
+    async fn engine(&self) -> Result<std::sync::Arc<Engine>> {
+        Engine::connect(self.image.as_deref()).await.map_err(|error| error.context(Failed))
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        Ok(Settings {
+            routes: self.routes()?,
+            image: self.image.clone(),
+            replay: self.replay.clone(),
+            jobs: self.jobs.into(),
+            max_cost: self.max_cost,
+            output_dir: self.output_dir.clone(),
+        })
+    }
+}
+
+/// One thread is enough: trials wait on the engine and the provider, and heavy work goes to the blocking pool.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    // Each trial in flight holds a few sockets and files, and the usual soft limit is 1,024.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+fn parse_usd(text: &str) -> Result<Decimal, &'static str> {
+    let amount = Decimal::from_str_exact(text).ok().filter(|amount| !amount.is_sign_negative());
+    amount.ok_or("expected an amount in dollars, such as 25 or 0.50")
+}

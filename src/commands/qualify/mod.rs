@@ -1,0 +1,62 @@
+//! `pier-bridge qualify`: real probes of every promise, each from both sides, so that a broken probe cannot pass.
+
+mod guard;
+mod sandbox;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use serde_json::{Value, json};
+
+use super::Failed;
+use crate::contract::{Identity, Line, Request, package_digest, parse_line};
+use crate::sandbox::Engine;
+use crate::serve::write_line;
+
+pub async fn run(engine: Arc<Engine>) -> Result<ExitCode> {
+    let probed = async {
+        let effective = sandbox::probe(&engine).await?;
+        guard::probe().await.map(|()| effective)
+    };
+    let probed = probed.await;
+    engine.close(Duration::from_secs(20)).await;
+    let effective = probed.map_err(|error| error.context(Failed))?;
+    write_line(&json!({
+        "schema_version": "assay-pier-qualification/0.1.0",
+        "bridge": Identity::with_image(engine.image_id().clone()),
+        "measured": {
+            "docker_version": engine.version,
+            "network_none_verified": true,
+            "uid": effective.uid,
+            "gid": effective.gid,
+        },
+        "qualified_at": jiff::Timestamp::now().strftime("%Y-%m-%dT%H:%M:%SZ").to_string(),
+        "outcome": "succeeded",
+    }))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn conclude(probe: &str, holds: bool, seen: impl std::fmt::Debug, remedy: &str) -> Result<()> {
+    if !holds {
+        bail!("the {probe} probe saw {seen:?}; {remedy}");
+    }
+    log::debug!("{probe}: ok, saw {seen:?}");
+    Ok(())
+}
+
+fn request(route: Value) -> Result<Arc<Request>> {
+    let files = [("instruction.md", "Probe."), ("workspace/file", "content")];
+    let line = json!({
+        "cell_id": "qualify:probe:w0",
+        "package_digest": package_digest(files.map(|(path, text)| (path, text.as_bytes()))),
+        "package": Value::from_iter(files),
+        "model_route": route,
+        "limits": {"cpu": 0.5, "memory_mb": 64, "pids": 32, "timeout_s": 60, "storage_mb": 16},
+    });
+    match parse_line(line.to_string().as_bytes()) {
+        Line::Request(request) => Ok(request.into()),
+        _ => Err(anyhow!("the probe's own request is invalid")),
+    }
+}

@@ -1,0 +1,160 @@
+//! `TrialResult`: the answer to a line that was run.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{CellId, Ref, SafePath};
+
+pub const MAX_ARTIFACTS: usize = 1024;
+pub const MAX_ARTIFACT_BYTES: usize = 8_000_000;
+pub const MAX_AGGREGATE_BYTES: usize = 32_000_000;
+
+pub type Artifacts = BTreeMap<SafePath, String>;
+
+/// The answer to a line that was run.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TrialResult {
+    pub cell_id: CellId,
+    pub outcome: Outcome,
+    /// Null when no request was sent.
+    pub usage: Option<Usage>,
+    pub effective: Effective,
+    #[schemars(with = "BTreeMap<String, String>")]
+    pub artifacts: Artifacts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Outcome {
+    Candidate {
+        patch_ref: Ref,
+        tree_digest: Ref,
+        baseline_tree_digest: Ref,
+    },
+    /// The model's doing. It is scored.
+    CandidateFailure {
+        cause: CandidateCause,
+        detail: String,
+        exception_type: (),
+    },
+    /// The bridge's, the engine's or the provider's doing. It is never scored.
+    InfrastructureFailure {
+        cause: InfrastructureCause,
+        detail: String,
+        exception_type: Option<String>,
+    },
+}
+
+impl Outcome {
+    /// Whether the cell is done with, as opposed to worth sending again.
+    pub fn is_final(&self) -> bool {
+        !matches!(self, Self::InfrastructureFailure { .. })
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Candidate { .. } => "candidate",
+            Self::CandidateFailure { .. } => "candidate_failure",
+            Self::InfrastructureFailure { .. } => "infrastructure_failure",
+        }
+    }
+
+    /// The cause as the wire spells it, and the detail.
+    pub fn failure(&self) -> Option<(String, &str)> {
+        match self {
+            Self::Candidate { .. } => None,
+            Self::CandidateFailure { cause, detail, .. } => Some((super::stop::wire_name(cause), detail)),
+            Self::InfrastructureFailure { cause, detail, .. } => Some((super::stop::wire_name(cause), detail)),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CandidateCause {
+    NoSubmission,
+    AgentDeadline,
+    NonzeroExit,
+    MemoryLimit,
+    StorageExhausted,
+    EscapingSymlink,
+    HardLinkSubmission,
+    OutOfScopeEdit,
+    Traversal,
+    NonUtf8Path,
+    WorkspaceCapturePermission,
+    BinaryPayload,
+    OversizedArtifact,
+    AggregateArtifactLimit,
+    EntryLimit,
+    Tampering,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum InfrastructureCause {
+    ContainerStart,
+    Cancelled,
+    HarnessDeadline,
+    UnexpectedException,
+    Enforcement,
+}
+
+/// A count or cost that is not known is null, never 0.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Usage {
+    pub prompt_tokens: Option<u64>,
+    pub completion_tokens: Option<u64>,
+    pub cost_usd: Option<f64>,
+    pub requests: u64,
+}
+
+/// What was observed of the sandbox. What was not observed is 0, false or `unknown`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Effective {
+    pub uid: u32,
+    pub gid: u32,
+    pub workspace_read_only: bool,
+    pub root_read_only: bool,
+    pub submission_mount: String,
+    pub scratch_mount: String,
+    pub scratch_mount_kind: String,
+    pub scratch_quota_mb: u64,
+    pub network_policy: String,
+    pub cpu_limit: f64,
+    pub memory_limit_mb: u64,
+    pub pids_limit: u64,
+    pub storage_limit_mb: u64,
+    pub containers_remaining: u32,
+    pub child_processes_remaining: u32,
+    /// The engine confirmed that nothing is left.
+    pub teardown_completed: bool,
+}
+
+impl Default for Effective {
+    fn default() -> Self {
+        Self {
+            uid: 0,
+            gid: 0,
+            workspace_read_only: false,
+            root_read_only: false,
+            submission_mount: "unknown".into(),
+            scratch_mount: "unknown".into(),
+            scratch_mount_kind: "unknown".into(),
+            scratch_quota_mb: 0,
+            network_policy: "unknown".into(),
+            cpu_limit: 0.0,
+            memory_limit_mb: 0,
+            pids_limit: 0,
+            storage_limit_mb: 0,
+            containers_remaining: 0,
+            child_processes_remaining: 0,
+            teardown_completed: false,
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Seals all that a trial produced into a result that keeps to the artifact limits.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::cut::Sacrifice::{Items, Text};
+use super::cut::{MARK_BYTES, json_to_fit, text_to_fit};
+use super::submission::RESERVED_BYTES;
+use super::trajectory::FORMAT;
+use super::{Submission, Trajectory, atif};
+use crate::contract::RejectionCause::PackageTooLarge;
+use crate::contract::{
+    AgentKind, Artifacts, Effective, Exchange, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref,
+    Rejection, Request, SafePath, Stop, TrialResult,
+};
+
+pub type Files = BTreeMap<SafePath, Vec<u8>>;
+
+/// All that is known of a trial when its sandbox is gone.
+#[derive(Default)]
+pub struct Report {
+    /// `None` if the agent submitted and nothing was wrong.
+    pub stop: Option<Stop>,
+    pub effective: Effective,
+    pub agent_name: String,
+    /// As far as it could be read.
+    pub submission: Submission,
+    /// The `completion` agent's answer.
+    pub output: Option<String>,
+    pub rejected: Files,
+    /// By their path under `/logs/agent`.
+    pub logs: Files,
+    pub trajectory: Trajectory,
+    pub configuration: Value,
+    /// The members of `result.json` that do not follow from the outcome.
+    pub facts: serde_json::Map<String, Value>,
+}
+
+/// A bound result returns every file, so a package can be too large before the agent has changed anything.
+pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
+    if request.exchange.is_none() {
+        return Ok(());
+    }
+    let mut least = Submission::default();
+    let output = matches!(request.agent.kind, AgentKind::Completion { .. }).then_some("x");
+    least.0.extend(output.map(|output| (known("output"), Some(output.to_owned()))));
+    match least.to_candidate(&request.package.repository, "", true, output) {
+        Err(Stop::Candidate(_, why)) => {
+            Err(PackageTooLarge.because(format!("package: a bound result returns every file, and {why}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn seal(request: &Request, report: &Report) -> TrialResult {
+    let baseline = &request.package.repository;
+    let patch = report.submission.patch(baseline);
+    let candidate = match &report.stop {
+        None => report.submission.to_candidate(baseline, &patch, request.exchange.is_some(), report.output.as_deref()),
+        Some(stop) => Err(stop.clone()),
+    };
+    let (outcome, artifacts) = candidate.unwrap_or_else(|stop| {
+        let fits = !patch.is_empty() && patch.len() <= MAX_ARTIFACT_BYTES;
+        let work_so_far = fits.then(|| (known("stopped/candidate.patch"), patch));
+        let model_sets_the_pace = !matches!(request.agent.kind, AgentKind::Completion { .. });
+        (stop.into_outcome(model_sets_the_pace), work_so_far.into_iter().collect())
+    });
+    let mut bundle = Bundle { bytes: artifacts.values().map(String::len).sum(), artifacts };
+
+    // Each document leaves the later ones their share of the reserve.
+    let share = RESERVED_BYTES / 4;
+    let configuration = json_to_fit(report.configuration.clone(), bundle.room(3 * share), "cut", &[Text("agent")]);
+    bundle.add(known("configuration.json"), configuration);
+    let mut trajectory = json!(report.trajectory);
+    trajectory["format"] = FORMAT.into();
+    let sacrifices = [Text("messages"), Items("events", 0), Items("messages", 0), Items("responses", 0)];
+    bundle.add(known("trajectory.json"), json_to_fit(trajectory, bundle.room(2 * share), "cut", &sacrifices));
+    let transcript =
+        atif::transcript(&report.trajectory, &request.cell.trial_name(), &report.agent_name, &request.route.model);
+    bundle.add(
+        known("transcript.json"),
+        json_to_fit(transcript, bundle.room(share), "notes", &[Text("steps"), Items("steps", 1)]),
+    );
+
+    let usage = report.trajectory.usage();
+    let mut result = json!({
+        "exit_status": outcome.failure().map_or("Submitted".into(), |(cause, _)| cause),
+        "summary": null,
+        "requests": usage.map_or(0, |usage| usage.requests),
+    });
+    report.facts.iter().for_each(|(name, fact)| result[name] = fact.clone());
+    let files = [("rejected_worktree", &report.rejected), ("logs", &report.logs)];
+    let omitted = bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
+    if omitted > 0 {
+        result["files_omitted"] = omitted.into();
+    }
+    bundle.add(
+        known("result.json"),
+        json_to_fit(result, bundle.room(0), "cut", &[Items("left_out", 0), Text("summary")]),
+    );
+
+    let mut artifacts = bundle.artifacts;
+    if let (Some(exchange), Outcome::Candidate { .. }) = (&request.exchange, &outcome) {
+        artifacts.insert(known("manifest.json"), manifest(exchange, &artifacts));
+    }
+    TrialResult { cell_id: request.cell.clone(), outcome, usage, effective: report.effective.clone(), artifacts }
+}
+
+struct Bundle {
+    artifacts: Artifacts,
+    bytes: usize,
+}
+
+impl Bundle {
+    /// The most that one more artifact may have, if `reserved` bytes are to stay free.
+    fn room(&self, reserved: usize) -> usize {
+        MAX_AGGREGATE_BYTES.saturating_sub(self.bytes + reserved).min(MAX_ARTIFACT_BYTES)
+    }
+
+    fn add(&mut self, path: SafePath, content: String) {
+        self.bytes += content.len();
+        self.artifacts.insert(path, content);
+    }
+
+    /// Shares out what room is left, and returns how many files got none.
+    fn add_files(&mut self, groups: [(&str, &Files); 2], max_count: usize, reserved: usize) -> usize {
+        let files = groups.into_iter().flat_map(|(group, files)| files.iter().map(move |file| (group, file)));
+        let mut files: Vec<_> = files.collect();
+        let total = files.len();
+        // The terminal recording and the agents' own session files lie near the top.
+        files.sort_by_key(|(_, (path, _))| path.matches('/').count());
+        files.truncate(max_count.saturating_sub(self.artifacts.len()));
+        files.sort_by_key(|(_, (_, content))| content.len());
+        let before = self.artifacts.len();
+        for (index, (group, (path, content))) in files.iter().enumerate() {
+            let fair = MAX_AGGREGATE_BYTES.saturating_sub(self.bytes + reserved) / (files.len() - index);
+            if let Some((suffix, text)) = encode_to_fit(content, fair.min(MAX_ARTIFACT_BYTES))
+                && let Ok(path) = SafePath::new(format!("{group}/{path}{suffix}"))
+            {
+                self.add(path, text);
+            }
+        }
+        total - (self.artifacts.len() - before)
+    }
+}
+
+/// The suffix for the file's name, and its content.
+fn encode_to_fit(content: &[u8], room: usize) -> Option<(&'static str, String)> {
+    match str::from_utf8(content) {
+        Ok(text) if text.len() <= room => Some(("", text.to_owned())),
+        _ if room < 2 * MARK_BYTES => None,
+        Ok(text) => Some(("", text_to_fit(text, room))),
+        Err(_) => {
+            let fitting = room / 4 * 3;
+            if content.len() <= fitting {
+                return Some((".base64", BASE64_STANDARD.encode(content)));
+            }
+            let head = &content[..fitting - MARK_BYTES];
+            let mark = format!("\n[pier-bridge cut {} bytes here]\n", content.len() - head.len());
+            Some((".base64", BASE64_STANDARD.encode([head, mark.as_bytes()].concat())))
+        }
+    }
+}
+
+fn manifest(exchange: &Exchange, artifacts: &Artifacts) -> String {
+    let kind = |path: &str| match path {
+        "candidate.patch" => Some("patch"),
+        "tree-digest.txt" => Some("tree_digest"),
+        "result.json" => Some("result"),
+        "configuration.json" => Some("configuration"),
+        "trajectory.json" => Some("raw_trajectory"),
+        "transcript.json" => Some("transcript"),
+        _ => (path == "candidate-index.json" || path.starts_with("candidate_files/")).then_some("candidate"),
+    };
+    let listed: Vec<_> = artifacts.iter().filter_map(|(path, content)| Some((path, kind(path)?, content))).collect();
+    let entry = |(path, kind, content): &(_, _, &String)| json!({"path": path, "kind": kind, "size_bytes": content.len(), "checksum": Ref::of(content), "utf8": true});
+    json!({
+        "schema_version": "assay-pier-artifact-manifest/0.2.0",
+        "exchange": exchange,
+        "entries": listed.iter().map(entry).collect::<Vec<_>>(),
+        "aggregate_bytes": listed.iter().map(|(_, _, content)| content.len()).sum::<usize>(),
+    })
+    .to_string()
+}
+
+fn known(path: &'static str) -> SafePath {
+    SafePath::new(path).expect("a constant")
+}

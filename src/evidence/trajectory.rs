@@ -1,0 +1,170 @@
+//! `trajectory.json`: the conversation, and every raw response. It is also the recording that `--replay` reads.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Attempt;
+use crate::contract::{Fault, Ref, Usage};
+
+pub const FORMAT: &str = "pier-bridge-trajectory/1";
+
+#[derive(Default, Serialize)]
+pub struct Trajectory {
+    /// In chat format, each once.
+    pub messages: Vec<Value>,
+    /// In the order in which they ended.
+    pub responses: Vec<Call>,
+    pub events: Vec<Value>,
+    /// `timeout_s` ended the trial.
+    pub timed_out: bool,
+}
+
+/// The part of a stored trajectory that a replay needs.
+#[derive(Deserialize)]
+pub struct Recording {
+    pub format: String,
+    pub responses: Vec<Call>,
+    #[serde(default)]
+    pub timed_out: bool,
+}
+
+impl Recording {
+    pub fn parse(json: &str) -> Result<Self, String> {
+        let recording: Self = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        if recording.format == FORMAT {
+            return Ok(recording);
+        }
+        Err(format!("its format is {:?}, and this bridge reads {FORMAT}", recording.format))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Call {
+    pub request_digest: Ref,
+    pub generation_id: Option<String>,
+    #[serde(flatten)]
+    pub answer: Answer,
+    /// It arrived after the agent had been stopped, and counts only for its cost.
+    #[serde(default)]
+    pub late: bool,
+    #[serde(flatten)]
+    pub tokens: Tokens,
+    /// Exact, so a string.
+    pub cost_usd: Option<Decimal>,
+    /// The index of the assistant message that it became.
+    pub message: Option<usize>,
+}
+
+impl Call {
+    /// A call that has not been judged yet.
+    pub fn new(request_digest: Ref, answer: Answer) -> Self {
+        let tokens = Tokens::default();
+        Self { request_digest, generation_id: None, answer, late: false, tokens, cost_usd: None, message: None }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Answer {
+    Http {
+        status: u16,
+        body: String,
+    },
+    /// No connection was made, so nothing was billed.
+    Unreachable {
+        why: String,
+    },
+    /// The call was sent, and no whole response came.
+    Broken {
+        fault: Fault,
+        why: String,
+    },
+    /// The guard did not send it.
+    Refused {
+        fault: Fault,
+        why: String,
+    },
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Tokens {
+    pub prompt_tokens: Option<u64>,
+    pub completion_tokens: Option<u64>,
+    pub cached_tokens: Option<u64>,
+}
+
+impl Trajectory {
+    pub fn sent_calls(&self) -> impl Iterator<Item = &Call> {
+        self.responses.iter().filter(|call| !matches!(call.answer, Answer::Refused { .. }))
+    }
+
+    pub fn usage(&self) -> Option<Usage> {
+        self.sent_calls().next()?;
+        Some(Usage {
+            prompt_tokens: self.total(|tokens| tokens.prompt_tokens),
+            completion_tokens: self.total(|tokens| tokens.completion_tokens),
+            cost_usd: self.sent_calls().map(|call| call.cost_usd).sum::<Option<Decimal>>().and_then(to_float),
+            requests: self.sent_calls().count() as u64,
+        })
+    }
+
+    pub fn total(&self, count: impl Fn(&Tokens) -> Option<u64>) -> Option<u64> {
+        self.sent_calls().try_fold(0, |sum: u64, call| sum.checked_add(count(&call.tokens)?))
+    }
+}
+
+/// Through text, which gives the nearest float.
+pub fn to_float(money: Decimal) -> Option<f64> {
+    money.to_string().parse().ok()
+}
+
+/// A trajectory as it grows. With an output directory, each addition goes to disk too.
+pub struct Record {
+    trajectory: Mutex<Trajectory>,
+    pub attempt: Option<Attempt>,
+}
+
+impl Record {
+    pub fn new(attempt: Option<Attempt>) -> Self {
+        Self { trajectory: Mutex::default(), attempt }
+    }
+
+    pub fn trajectory(&self) -> MutexGuard<'_, Trajectory> {
+        self.trajectory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `from_call` is the call that produced an assistant message.
+    pub fn message(&self, message: Value, from_call: Option<usize>) {
+        self.journal(|| json!({"message": message}));
+        let mut trajectory = self.trajectory();
+        let index = trajectory.messages.len();
+        trajectory.messages.push(message);
+        if let Some(call) = from_call.and_then(|call| trajectory.responses.get_mut(call)) {
+            call.message = Some(index);
+        }
+    }
+
+    /// Returns the call's index.
+    pub fn call(&self, call: Call) -> usize {
+        self.journal(|| json!({"response": call}));
+        let mut trajectory = self.trajectory();
+        trajectory.responses.push(call);
+        trajectory.responses.len() - 1
+    }
+
+    pub fn event(&self, kind: &str, detail: Value) {
+        let mut trajectory = self.trajectory();
+        let event = json!({"kind": kind, "after_messages": trajectory.messages.len(), "detail": detail});
+        self.journal(|| json!({"event": event}));
+        trajectory.events.push(event);
+    }
+
+    fn journal(&self, entry: impl FnOnce() -> Value) {
+        if let Some(attempt) = &self.attempt {
+            attempt.journal(&entry());
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Carries connections to the sandbox's loopback over the attach stream. It does not look at their bytes.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+use bytes::{Buf, Bytes, BytesMut};
+use pier_bridge::frames::{FromGuest, MAX_CONNECTIONS, RELAY_PORT};
+use rustix::event::{PollFd, PollFlags};
+
+use crate::stream::Stream;
+
+pub struct Tunnel {
+    listener: TcpListener,
+    connections: BTreeMap<u32, Connection>,
+    next_id: u32,
+}
+
+struct Connection {
+    socket: TcpStream,
+    unwritten: BytesMut,
+    agent_is_done: bool,
+    bridge_is_done: bool,
+}
+
+impl Tunnel {
+    pub fn listen() -> io::Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, RELAY_PORT))?;
+        listener.set_nonblocking(true)?;
+        Ok(Self { listener, connections: BTreeMap::new(), next_id: 0 })
+    }
+
+    /// Past the limit, new connections wait in the listener's backlog.
+    fn has_room(&self) -> bool {
+        self.connections.len() < MAX_CONNECTIONS
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let sockets = self.connections.values().filter_map(|connection| {
+            let mut flags = PollFlags::empty();
+            flags.set(PollFlags::IN, !connection.agent_is_done);
+            flags.set(PollFlags::OUT, !connection.unwritten.is_empty());
+            (!flags.is_empty()).then(|| PollFd::new(&connection.socket, flags))
+        });
+        sockets.chain(self.has_room().then(|| PollFd::new(&self.listener, PollFlags::IN)))
+    }
+
+    pub fn deliver(&mut self, id: u32, bytes: Option<Bytes>) {
+        match (self.connections.get_mut(&id), bytes) {
+            (Some(connection), Some(bytes)) => connection.unwritten.extend_from_slice(&bytes),
+            (Some(connection), None) => connection.bridge_is_done = true,
+            (None, _) => {}
+        }
+    }
+
+    pub fn pump(&mut self, buffer: &mut [u8], stream: &Stream) {
+        if self.has_room()
+            && let Ok((socket, _)) = self.listener.accept()
+            && socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true)).is_ok()
+        {
+            self.next_id = self.next_id.wrapping_add(1);
+            let connection =
+                Connection { socket, unwritten: BytesMut::new(), agent_is_done: false, bridge_is_done: false };
+            self.connections.insert(self.next_id, connection);
+            stream.send(&FromGuest::Connected(self.next_id));
+        }
+        self.connections.retain(|id, connection| connection.pump(*id, buffer, stream));
+    }
+}
+
+impl Connection {
+    /// Whether the connection is still open.
+    fn pump(&mut self, id: u32, buffer: &mut [u8], stream: &Stream) -> bool {
+        if !self.agent_is_done {
+            match self.socket.read(buffer) {
+                Ok(count @ 1..) => stream.send(&FromGuest::Tunnel(id, Some(Bytes::copy_from_slice(&buffer[..count])))),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                _ => {
+                    self.agent_is_done = true;
+                    stream.send(&FromGuest::Tunnel(id, None));
+                }
+            }
+        }
+        if !self.unwritten.is_empty() {
+            match self.socket.write(&self.unwritten) {
+                Ok(count) => self.unwritten.advance(count),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(_) => self.unwritten.clear(),
+            }
+        }
+        !(self.bridge_is_done && self.unwritten.is_empty())
+    }
+}

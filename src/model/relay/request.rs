@@ -1,0 +1,155 @@
+//! Keeps of an agent's request only what is known not to change the route or to make the provider reach the web.
+
+use serde_json::{Map, Value, json};
+
+use crate::model::api::{Api, is_listed};
+
+const TOKEN_CAPS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+/// The kinds of content, in any of the three APIs, that carry only what the agent itself sent.
+const INERT_CONTENT: &str = "text input_text output_text refusal summary_text reasoning_text thinking \
+    redacted_thinking reasoning compaction message tool_use tool_result function_call function_call_output \
+    custom_tool_call custom_tool_call_output local_shell_call local_shell_call_output apply_patch_call \
+    apply_patch_call_output image image_url input_image document input_audio";
+/// Members whose value is the model's or a tool's own data, where any key or URL is only text.
+const OPAQUE: &str = "input arguments action operation reasoning_details";
+
+pub struct Cleaned {
+    pub body: Value,
+    pub max_output_tokens: u32,
+    pub stream: bool,
+    /// What was taken out, for the trajectory.
+    pub removed: Vec<String>,
+}
+
+pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, String> {
+    let shape = api.shape();
+    let mut fields: Map<String, Value> =
+        serde_json::from_slice(bytes).map_err(|error| format!("the request is not a JSON object: {error}"))?;
+    let stream = fields.get("stream").is_some_and(|stream| *stream == true);
+    let asked = TOKEN_CAPS.iter().filter_map(|name| fields.get(*name)?.as_u64()).filter(|asked| *asked > 0).min();
+    let max_output_tokens = asked.map_or(max_output_tokens, |asked| asked.min(max_output_tokens.into()) as u32);
+
+    let mut removed = Vec::new();
+    let mut note = |what: &str, name: &str| {
+        if removed.len() < 100 {
+            removed.push(format!("{what} {}", name.chars().take(64).collect::<String>()));
+        }
+    };
+    fields.retain(|name, value| {
+        let kept = name == shape.history || is_listed(shape.forwarded, name);
+        if !kept && !TOKEN_CAPS.contains(&name.as_str()) && !is_listed("model stream stream_options", name) {
+            note("field", name);
+        }
+        kept && !value.is_null()
+    });
+    let mut body = Value::Object(fields);
+
+    if let (Api::Responses, Some(text)) = (api, body["input"].as_str()) {
+        body["input"] = json!([{"role": "user", "content": text}]);
+    }
+    match body.get_mut(shape.history).and_then(Value::as_array_mut) {
+        Some(history) if !history.is_empty() && history.iter().all(Value::is_object) => {
+            history.extract_if(.., |item| !is_inert(item)).for_each(|item| note("item", kind(&item)));
+            history.iter_mut().for_each(|item| clean_content(item, &mut note));
+        }
+        _ => return Err(format!("`{}` must be a list of objects that is not empty", shape.history)),
+    }
+    if let Some(system) = body.get_mut("system") {
+        clean_parts(system, &mut note);
+    }
+    clean_tools(&mut body, shape.client_tools, &mut note);
+    clean_tool_choice(&mut body, &mut note);
+    // A thinking budget has to stay under the token cap, which may now be lower than the agent thought.
+    if let Some(budget) = body.pointer_mut("/thinking/budget_tokens")
+        && budget.as_u64().is_some_and(|budget| budget >= max_output_tokens.into())
+    {
+        *budget = (max_output_tokens - 1).into();
+    }
+    Ok(Cleaned { body, max_output_tokens, stream, removed })
+}
+
+fn kind(part: &Value) -> &str {
+    part["type"].as_str().unwrap_or("untyped")
+}
+
+fn is_inert(item: &Value) -> bool {
+    // A message needs no type. Without a role either, it could be a reference to something stored at the provider.
+    if item["type"].is_null() { item["role"].is_string() } else { is_listed(INERT_CONTENT, kind(item)) }
+}
+
+/// Cleans the lists of parts in a message or a tool's result, and drops the attachments that sit beside them.
+fn clean_content(item: &mut Value, note: &mut impl FnMut(&str, &str)) {
+    let Some(members) = item.as_object_mut() else { return };
+    members.retain(|name, value| {
+        if name == "content" || name == "output" {
+            clean_parts(value, note);
+            return true;
+        }
+        let is_data = is_listed(OPAQUE, name) || name == "tool_calls";
+        let kept = is_data || !(name == "tools" || points_outside(name, value));
+        if !kept {
+            note("member", name);
+        }
+        kept
+    });
+}
+
+fn clean_parts(content: &mut Value, note: &mut impl FnMut(&str, &str)) {
+    if content.is_object() && content["type"].is_string() {
+        *content = json!([content.take()]);
+    }
+    for part in content.as_array_mut().into_iter().flatten().filter(|part| part.is_object()) {
+        let members = part.as_object().into_iter().flatten();
+        let mut attachments =
+            members.filter(|(name, _)| !is_listed(OPAQUE, name) && !is_listed("content annotations citations", name));
+        if is_listed(INERT_CONTENT, kind(part)) && !attachments.any(|(name, value)| points_outside(name, value)) {
+            clean_content(part, note);
+        } else {
+            note("content", kind(part));
+            let text_kind = if kind(part).starts_with("input_") { "input_text" } else { "text" };
+            *part = json!({"type": text_kind, "text": "[removed: the sandbox has no network]"});
+        }
+    }
+}
+
+/// Whether a member names something for the provider to fetch. Inline `data:` URLs do not.
+fn points_outside(name: &str, value: &Value) -> bool {
+    match value {
+        Value::String(text) => {
+            name == "file_id" || ((name.ends_with("url") || name == "file_data") && !text.starts_with("data:"))
+        }
+        Value::Array(items) => items.iter().any(|item| points_outside(name, item)),
+        Value::Object(members) => members.iter().any(|(name, value)| points_outside(name, value)),
+        _ => false,
+    }
+}
+
+fn clean_tools(holder: &mut Value, client_tools: &str, note: &mut impl FnMut(&str, &str)) {
+    let Some(members) = holder.as_object_mut() else { return };
+    let Some(Value::Array(mut tools)) = members.shift_remove("tools") else { return };
+    tools.retain_mut(|tool| {
+        // Anthropic's own tools have no type; its built-in ones end in a date.
+        let family = if tool["type"].is_null() { "custom" } else { kind(tool) };
+        let family = family.trim_end_matches(|last: char| last.is_ascii_digit()).trim_end_matches('_');
+        let (runs_in_sandbox, is_group) = (is_listed(client_tools, family), family == "namespace");
+        if !runs_in_sandbox {
+            note("tool", kind(tool));
+        }
+        clean_tools(tool, client_tools, note);
+        runs_in_sandbox && tool.is_object() && (!is_group || tool["tools"].is_array())
+    });
+    if !tools.is_empty() {
+        members.insert("tools".into(), tools.into());
+    }
+}
+
+/// A choice can name a server tool that is in no list.
+fn clean_tool_choice(body: &mut Value, note: &mut impl FnMut(&str, &str)) {
+    let choice = &body["tool_choice"];
+    let name = choice.as_str().unwrap_or(kind(choice));
+    let is_known = is_listed("auto none required any tool function custom", name);
+    if !choice.is_null() && !(is_known && body["tools"].is_array()) {
+        note("tool_choice", name);
+        body.as_object_mut().map(|fields| fields.shift_remove("tool_choice"));
+    }
+}

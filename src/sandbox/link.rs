@@ -1,0 +1,188 @@
+//! The bridge's end of the attach stream. What the guest sends is not trusted: everything kept is bounded.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bollard::Docker;
+use bollard::container::{AttachContainerResults, LogOutput};
+use bytes::Bytes;
+use futures_util::StreamExt;
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{SetOnce, mpsc, oneshot};
+
+use super::tunnel::Tunnel;
+use super::{Logs, Loss, engine};
+use crate::clock::Clock;
+use crate::contract::Limits;
+use crate::frames::{Decoder, FromGuest, Request, ToGuest, encode};
+
+const HEARTBEAT: Duration = Duration::from_secs(2);
+
+pub type Outbox = mpsc::Receiver<Vec<u8>>;
+type Answer = Result<Bytes, String>;
+
+pub struct Link {
+    outbox: mpsc::Sender<Vec<u8>>,
+    inbox: Mutex<Inbox>,
+    loss: SetOnce<Loss>,
+    /// Counted, not timed, so that a bridge that was itself stopped does not blame the guest.
+    silent_beats: AtomicU32,
+}
+
+pub struct Inbox {
+    last_id: u32,
+    /// Only the latest question is still of interest: a deadline abandons the one before.
+    asker: Option<oneshot::Sender<Answer>>,
+    pub oom_kills: u64,
+    pub logs: Logs,
+    pub tunnel: Tunnel,
+    pub screen: Option<mpsc::Sender<Bytes>>,
+}
+
+pub enum Ending {
+    /// With what the guest wrote to stderr.
+    Closed(String),
+    Broken(String),
+}
+
+impl Link {
+    pub fn new() -> (Arc<Self>, Outbox) {
+        let (outbox, receiver) = mpsc::channel(16);
+        let tunnel = Tunnel::new(outbox.clone());
+        let inbox = Inbox { last_id: 0, asker: None, oom_kills: 0, logs: Logs::default(), tunnel, screen: None };
+        (Arc::new(Self { outbox, inbox: Mutex::new(inbox), loss: SetOnce::new(), silent_beats: 0.into() }), receiver)
+    }
+
+    pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The first reason stands.
+    pub fn lose(&self, loss: Loss) {
+        let _ = self.loss.set(loss);
+    }
+
+    pub async fn lost(&self) -> Loss {
+        self.loss.wait().await.clone()
+    }
+
+    /// A failure to send shows as the loss of the sandbox.
+    pub async fn send(&self, message: &ToGuest) {
+        let _ = self.outbox.send(encode(message)).await;
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<Result<T, String>, Loss> {
+        let (asker, answer) = oneshot::channel();
+        let id = {
+            let mut inbox = self.inbox();
+            inbox.asker = Some(asker);
+            inbox.last_id += 1;
+            inbox.last_id
+        };
+        let exchange = async {
+            self.send(&ToGuest::Ask(id, request)).await;
+            answer.await
+        };
+        let malformed = |error| Loss::Broken(format!("the guest's answer is malformed: {error}"));
+        tokio::select! {
+            biased;
+            Ok(answer) = exchange => match answer {
+                Ok(encoded) => postcard::from_bytes(&encoded).map(Ok).map_err(malformed),
+                Err(refusal) => Ok(Err(refusal)),
+            },
+            loss = self.lost() => Err(loss),
+        }
+    }
+
+    /// Moves frames both ways until the guest is gone.
+    pub async fn pump(
+        &self,
+        attached: AttachContainerResults,
+        mut outbox: Outbox,
+        docker: &Docker,
+        clock: &Clock,
+        limits: &Limits,
+    ) -> Ending {
+        let AttachContainerResults { mut output, mut input } = attached;
+        let writing = async {
+            while let Some(frame) = outbox.recv().await {
+                // The reading side sees the same end, and the guest's last words with it.
+                let _ = input.write_all(&frame).await;
+            }
+            std::future::pending().await
+        };
+        let reading = async {
+            let (mut decoder, mut last_words) = (Decoder::default(), String::new());
+            while let Some(Ok(piece)) = output.next().await {
+                self.silent_beats.store(0, Ordering::Relaxed);
+                match piece {
+                    LogOutput::StdOut { message } => decoder.push(&message),
+                    other if last_words.len() < 1000 => last_words += other.to_string().trim(),
+                    _ => {}
+                }
+                loop {
+                    match decoder.pop() {
+                        Ok(Some(message)) => self.receive(message).await,
+                        Ok(None) => break,
+                        Err(why) => return Ending::Broken(format!("the guest's stream is corrupt: {why}")),
+                    }
+                }
+            }
+            Ending::Closed(last_words)
+        };
+        tokio::select! {
+            ending = reading => ending,
+            ending = writing => ending,
+            why = self.heartbeat(docker, clock, limits) => Ending::Broken(why.into()),
+        }
+    }
+
+    /// Returns why the guest is taken for lost.
+    async fn heartbeat(&self, docker: &Docker, clock: &Clock, limits: &Limits) -> &'static str {
+        // The guest shares the sandbox's CPU quota, so a small one makes its long answers slow.
+        let patience = Duration::from_secs_f64(30.0 + 3.0 / limits.cpu);
+        loop {
+            let _ = self.outbox.try_send(encode(&ToGuest::Lease(clock.left() + patience)));
+            tokio::time::sleep(HEARTBEAT).await;
+            let silent_beats = self.silent_beats.fetch_add(1, Ordering::Relaxed);
+            if silent_beats > 0 && !engine::answers(docker).await && self.silent_beats.load(Ordering::Relaxed) > 0 {
+                return "the Docker engine stopped answering";
+            }
+            if HEARTBEAT * silent_beats > patience {
+                return "the sandbox stopped answering";
+            }
+        }
+    }
+
+    async fn receive(&self, message: FromGuest) {
+        let shown = self.inbox().receive(message);
+        if let Some((screen, bytes)) = shown {
+            let _ = screen.send(bytes).await;
+        }
+    }
+}
+
+impl Inbox {
+    /// Returns what is still to be shown on a screen, since that can take a while.
+    fn receive(&mut self, message: FromGuest) -> Option<(mpsc::Sender<Bytes>, Bytes)> {
+        match message {
+            FromGuest::Answer { id, oom_kills, answer } if id == self.last_id => {
+                self.oom_kills = oom_kills;
+                let _ = self.asker.take()?.send(answer);
+            }
+            FromGuest::Answer { .. } | FromGuest::Alive => {}
+            FromGuest::Terminal(bytes) => {
+                self.logs.record_terminal(&bytes);
+                return Some((self.screen.clone()?, bytes));
+            }
+            FromGuest::Log { path, offset, bytes, unsent } => self.logs.write(path, offset, &bytes, unsent),
+            FromGuest::LogRemoved(path) => self.logs.remove(&path),
+            FromGuest::LogsOverflowed => self.logs.incomplete = true,
+            FromGuest::Connected(id) => self.tunnel.open(id),
+            FromGuest::Tunnel(id, bytes) => self.tunnel.deliver(id, bytes),
+        }
+        None
+    }
+}

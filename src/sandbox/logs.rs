@@ -1,0 +1,60 @@
+//! The bridge's copy of an installed agent's logs and terminal output.
+
+use std::collections::BTreeMap;
+
+use crate::contract::SafePath;
+use crate::frames::{Excerpt, MAX_LOG_BYTES, MAX_LOG_FILES};
+
+/// Of each end of the terminal output.
+const KEPT_TERMINAL_BYTES: usize = 3 << 20;
+
+#[derive(Default)]
+pub struct Logs {
+    /// Content, and how many more bytes the file had.
+    files: BTreeMap<SafePath, (Vec<u8>, u64)>,
+    bytes: usize,
+    terminal: Excerpt,
+    /// Some file was left out.
+    pub incomplete: bool,
+}
+
+impl Logs {
+    pub(super) fn record_terminal(&mut self, bytes: &[u8]) {
+        self.terminal.push(bytes, KEPT_TERMINAL_BYTES);
+    }
+
+    pub(super) fn write(&mut self, path: String, offset: usize, bytes: &[u8], unsent: u64) {
+        // Twice the guest's limits, since a renamed file arrives before its old name goes.
+        let path = SafePath::new(path).ok();
+        let Some(path) = path.filter(|path| self.files.len() < 2 * MAX_LOG_FILES || self.files.contains_key(path))
+        else {
+            self.incomplete = true;
+            return;
+        };
+        let (content, missing) = self.files.entry(path).or_default();
+        self.bytes -= content.len();
+        content.truncate(offset);
+        let room = if content.len() == offset { (2 * MAX_LOG_BYTES).saturating_sub(self.bytes + offset) } else { 0 };
+        let kept = bytes.len().min(room);
+        content.extend_from_slice(&bytes[..kept]);
+        *missing = unsent.saturating_add((bytes.len() - kept) as u64);
+        self.bytes += content.len();
+    }
+
+    pub(super) fn remove(&mut self, path: &str) {
+        self.bytes -= self.files.remove(path).map_or(0, |(content, _)| content.len());
+    }
+
+    /// The terminal recording, and the files by their path under `/logs/agent`. Every cut is marked.
+    pub fn into_parts(self) -> (Vec<u8>, BTreeMap<SafePath, Vec<u8>>) {
+        let mark =
+            |bytes: u64| if bytes > 0 { format!("\n[pier-bridge cut {bytes} bytes here]\n") } else { String::new() };
+        let terminal =
+            [&self.terminal.head[..], mark(self.terminal.dropped()).as_bytes(), &self.terminal.tail].concat();
+        let files = self.files.into_iter().map(|(path, (mut content, missing))| {
+            content.extend(mark(missing).bytes());
+            (path, content)
+        });
+        (terminal, files.collect())
+    }
+}

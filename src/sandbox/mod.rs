@@ -1,0 +1,151 @@
+//! One trial's container, from creation to confirmed removal. The only user of bollard. Knows nothing about models.
+
+mod archive;
+mod base;
+mod engine;
+mod image;
+mod lifecycle;
+mod link;
+mod logs;
+mod observed;
+mod spec;
+mod sweep;
+mod tunnel;
+
+use std::sync::Arc;
+
+pub use engine::{Engine, LazyEngine};
+pub use logs::Logs;
+pub use observed::{effective, verify};
+use serde::de::DeserializeOwned;
+pub use sweep::{JANITOR_COMMAND, janitor};
+use tokio::io::DuplexStream;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use self::link::Link;
+use crate::clock::Clock;
+use crate::contract::{Fault, Request, Stop};
+use crate::frames::{self, Observed, ToGuest};
+
+/// The fewest pids with which the runtime gets a container started.
+pub const MIN_PIDS: u32 = 1;
+
+/// What a sandbox's programs find on top of the image's `ENV`.
+const ENV: [(&str, &str); 8] = [
+    ("HOME", "/scratch"),
+    ("XDG_CACHE_HOME", "/scratch/.cache"),
+    // Uid 1000 need not be in the image's /etc/passwd.
+    ("USER", "agent"),
+    ("LOGNAME", "agent"),
+    ("GIT_AUTHOR_NAME", "agent"),
+    ("GIT_AUTHOR_EMAIL", "agent@localhost"),
+    ("GIT_COMMITTER_NAME", "agent"),
+    ("GIT_COMMITTER_EMAIL", "agent@localhost"),
+];
+
+/// Dropping it removes the container too, but nobody learns how that went.
+pub struct Sandbox {
+    link: Arc<Link>,
+    released: CancellationToken,
+    removal: watch::Receiver<Option<Result<(), String>>>,
+}
+
+/// Why the sandbox no longer answers.
+#[derive(Clone, Debug)]
+pub enum Loss {
+    NeverStarted(String),
+    OutOfMemory,
+    Broken(String),
+}
+
+impl From<Loss> for Stop {
+    fn from(loss: Loss) -> Self {
+        use crate::contract::CandidateCause::MemoryLimit;
+        match loss {
+            Loss::NeverStarted(why) => Self::ContainerStart(why),
+            Loss::OutOfMemory => MemoryLimit.because("the sandbox ran out of limits.memory_mb and the kernel ended it"),
+            Loss::Broken(why) => Fault::SandboxFailure.because(why),
+        }
+    }
+}
+
+impl Sandbox {
+    /// Returns at once. `room` is held for as long as the container may exist.
+    pub fn start(
+        engine: Arc<Engine>,
+        request: Arc<Request>,
+        clock: Arc<Clock>,
+        room: Vec<OwnedSemaphorePermit>,
+    ) -> Self {
+        let (link, outbox) = Link::new();
+        let released = CancellationToken::new();
+        let (removed, removal) = watch::channel(None);
+        let life = lifecycle::Life { engine, request, clock, link: link.clone(), released: released.clone() };
+        tokio::spawn(life.run(outbox, removed, room));
+        Self { link, released, removal }
+    }
+
+    /// Makes the working copy. No agent has run yet, so whatever goes wrong is a failure to start.
+    pub async fn prepare(&self, request: &Request, env: Vec<(String, String)>) -> Result<Observed, Stop> {
+        let env = ENV.iter().map(|(name, value)| (name.to_string(), value.to_string())).chain(env).collect();
+        let task_files = request.package.task_files().map(|(path, _)| path.to_owned()).collect();
+        Err(Stop::ContainerStart(match self.ask(frames::Request::Prepare { env, task_files }).await {
+            Ok(Ok(observed)) => return Ok(observed),
+            Ok(Err(why)) => format!("the working copy could not be made: {why}"),
+            Err(Loss::NeverStarted(why) | Loss::Broken(why)) => why,
+            Err(Loss::OutOfMemory) => "the working copy does not fit into limits.memory_mb".into(),
+        }))
+    }
+
+    /// The inner error is the guest's reason for refusing.
+    pub async fn ask<T: DeserializeOwned>(&self, request: frames::Request) -> Result<Result<T, String>, Loss> {
+        self.link.ask(request).await
+    }
+
+    /// For requests that the guest has no reason to refuse.
+    pub async fn demand<T: DeserializeOwned>(&self, request: frames::Request) -> Result<T, Loss> {
+        self.ask(request).await?.map_err(|why| Loss::Broken(format!("the guest failed: {why}")))
+    }
+
+    pub async fn tell(&self, message: &ToGuest) {
+        self.link.send(message).await;
+    }
+
+    pub async fn lost(&self) -> Loss {
+        self.link.lost().await
+    }
+
+    /// The kernel's count as of the guest's last answer.
+    pub fn oom_kills(&self) -> u64 {
+        self.link.inbox().oom_kills
+    }
+
+    /// The connections that the agent makes to the relay's port. Each may send `max_bytes`.
+    pub fn listen(&self, max_bytes: usize) -> mpsc::Receiver<DuplexStream> {
+        self.link.inbox().tunnel.listen(max_bytes)
+    }
+
+    /// Copies the agent's terminal output to `screen`, besides recording it.
+    pub fn show_terminal_on(&self, screen: mpsc::Sender<bytes::Bytes>) {
+        self.link.inbox().screen = Some(screen);
+    }
+
+    pub fn take_logs(&self) -> Logs {
+        std::mem::take(&mut self.link.inbox().logs)
+    }
+
+    /// `Ok` once the engine has confirmed that neither the container nor its volume is left.
+    pub async fn remove(&self) -> Result<(), String> {
+        self.released.cancel();
+        let mut removal = self.removal.clone();
+        let removal = removal.wait_for(Option::is_some).await.ok().and_then(|removal| removal.clone());
+        removal.unwrap_or_else(|| Err("the container's keeper failed".into()))
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.released.cancel();
+    }
+}

@@ -1,0 +1,50 @@
+//! Compares what the guest saw with what was asked for. An engine drops a limit that it cannot enforce with only a warning.
+
+use crate::contract::{Effective, Fault, Limits, MIB, Stop};
+use crate::frames::Observed;
+
+pub fn effective(seen: &Observed) -> Effective {
+    let known = |holds: bool, name: &str| if holds { name } else { "unknown" }.to_owned();
+    Effective {
+        uid: seen.uid,
+        gid: seen.gid,
+        workspace_read_only: seen.workspace_read_only,
+        root_read_only: seen.root_read_only,
+        submission_mount: known(seen.submission_tmpfs_bytes > 0, "/submission"),
+        scratch_mount: known(seen.scratch_tmpfs_bytes > 0, "/scratch"),
+        scratch_mount_kind: known(seen.scratch_tmpfs_bytes > 0, "tmpfs"),
+        scratch_quota_mb: seen.scratch_tmpfs_bytes / MIB,
+        network_policy: known(seen.only_loopback, "network-none-no-egress-allowlist"),
+        cpu_limit: seen.cpus,
+        memory_limit_mb: seen.memory_bytes / MIB,
+        pids_limit: seen.pids,
+        storage_limit_mb: seen.submission_tmpfs_bytes / MIB + seen.scratch_tmpfs_bytes / MIB,
+        ..Effective::default()
+    }
+}
+
+pub fn verify(seen: &Observed, limits: &Limits) -> Result<(), Stop> {
+    let bytes = |mb: u32| u64::from(mb) * MIB;
+    let promises = [
+        ("uid and gid 1000", (seen.uid, seen.gid) == (1000, 1000)),
+        ("no capabilities and no new privileges", seen.unprivileged),
+        ("a read-only root", seen.root_read_only),
+        ("a read-only /workspace", seen.workspace_read_only),
+        ("no network", seen.only_loopback),
+        ("the size of /submission", seen.submission_tmpfs_bytes == bytes(limits.submission_mb())),
+        ("the size of /scratch", seen.scratch_tmpfs_bytes == bytes(limits.scratch_mb())),
+        // The kernel counts in whole microseconds of each 100 ms.
+        ("limits.cpu", (seen.cpus - limits.cpu).abs() < 2e-5),
+        ("limits.memory_mb", seen.memory_bytes == bytes(limits.memory_mb)),
+        ("no swap", seen.swapless),
+        ("limits.pids", seen.pids == u64::from(limits.pids)),
+    ];
+    let broken: Vec<_> = promises.into_iter().filter(|(_, holds)| !holds).map(|(promise, _)| promise).collect();
+    if broken.is_empty() {
+        return Ok(());
+    }
+    Err(Fault::SandboxFailure.because(format!(
+        "the engine did not enforce {}; `docker info` lists what it lacks, and `pier-bridge qualify` tests it",
+        broken.join(", ")
+    )))
+}

@@ -1,0 +1,108 @@
+//! The pipe: every request line gets exactly one output line. Knows nothing of what a trial does.
+
+mod cells;
+mod framing;
+mod progress;
+mod reader;
+mod shutdown;
+mod writer;
+
+use std::panic::AssertUnwindSafe;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use cells::Cells;
+pub use framing::{Framed, Lines, write_line};
+use futures_util::FutureExt;
+pub use progress::install_logger;
+pub use shutdown::Shutdown;
+use tokio::sync::mpsc;
+
+use self::progress::Progress;
+use self::reader::{Checked, Item};
+use self::writer::{Answer, Ticket, Writer};
+use crate::contract::Refused;
+use crate::trial::{self, Admitted, Bridge};
+
+pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<ExitCode> {
+    let shutdown = Shutdown::on_signals()?;
+    shutdown.when_stdout_closes();
+    let cells = Arc::new(Cells::default());
+    let progress = Arc::new(Progress::new(bridge.models.budget.clone()));
+    let (sender, mut items) = mpsc::unbounded_channel();
+    let reader = reader::spawn(sender, bridge.clone(), cells.clone(), shutdown.token.clone());
+    let (writer, written) =
+        Writer::spawn(keep_order, bridge.clone(), cells.clone(), progress.clone(), shutdown.clone());
+
+    // One at a time, so that of two lines for one cell it is the first that runs.
+    for sequence in 0.. {
+        let item = tokio::select! {
+            biased;
+            item = items.recv() => item,
+            () = shutdown.token.cancelled() => None,
+        };
+        let Some(item) = item else { break };
+        progress.read();
+        dispatch(item, sequence, &bridge, &cells, &writer, &progress).await;
+        // Resuming thousands of stored cells never has to wait, and running trials need their turn.
+        tokio::task::yield_now().await;
+    }
+    drop(writer);
+    let all_written = shutdown.unless_stuck(written, || progress.written()).await;
+    let input_failed = reader.is_finished() && !reader.join().unwrap_or(false);
+    bridge.close(shutdown.patience(Duration::from_secs(20))).await;
+    progress.finish();
+
+    let store_failed = bridge.store.as_ref().is_some_and(|store| store.failure().is_some());
+    let failed = !all_written || input_failed || store_failed || progress.any_unscored();
+    Ok(shutdown.exit_code().unwrap_or(u8::from(failed).into()))
+}
+
+async fn dispatch(
+    item: Item,
+    sequence: u64,
+    bridge: &Arc<Bridge>,
+    cells: &Cells,
+    writer: &Writer,
+    progress: &Arc<Progress>,
+) {
+    let Item { line, read_at, checked, read_ahead } = item;
+    let mut ticket = Ticket { sequence, read_ahead: Some(read_ahead) };
+    let Checked { request, route, cancel, registration } = match checked {
+        Ok(checked) => checked,
+        Err(refused) => return writer.send(ticket, Answer::Rejected(refused.at(line))),
+    };
+    let cell = request.cell.clone();
+    let admitted = match cells.check_unused(&cell) {
+        Ok(()) => bridge.admit(*request, route, read_at, &cancel).await,
+        Err(duplicate) => Err(duplicate),
+    };
+    let admitted = match admitted {
+        Ok(admitted) => admitted,
+        Err(rejection) => {
+            let refused = Refused { cell_id: Some(cell.to_string()), rejection };
+            return writer.send(ticket, Answer::Rejected(refused.at(line)));
+        }
+    };
+    cells.use_up(&cell);
+    let trial = match admitted {
+        Admitted::Run(trial) => trial,
+        Admitted::Stored(result) => {
+            writer.send(ticket, Answer::Stored(result));
+            // Otherwise a slow reader would have the whole directory loaded into memory.
+            return cancel.token.run_until_cancelled(bridge.slots.uncongested()).await.unwrap_or_default();
+        }
+    };
+    let (writer, progress) = (writer.clone(), progress.clone());
+    tokio::spawn(async move {
+        let mut running = None;
+        let on_start = || {
+            ticket.read_ahead = None;
+            running = Some(progress.running());
+        };
+        let result = AssertUnwindSafe(trial.run(cancel, None, on_start)).catch_unwind().await;
+        drop((running, registration));
+        writer.send(ticket, Answer::Ran(Box::new(result.unwrap_or_else(|panic| trial::crashed(cell, &*panic)))));
+    });
+}

@@ -1,0 +1,174 @@
+//! Everything on stderr. A terminal gets a status line and a summary; a pipe gets only problems.
+
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, Write};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, ProgressStyle};
+
+use super::writer::Answer;
+use crate::contract::{CheckOutcome, CheckedLine};
+use crate::model::Budget;
+
+/// Hidden until a run has its first line, and for good unless stderr is a terminal.
+static STATUS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+
+struct Logger;
+
+pub fn install_logger(verbose: bool) {
+    let _ = log::set_logger(&Logger);
+    log::set_max_level(if verbose { log::LevelFilter::Debug } else { log::LevelFilter::Info });
+}
+
+impl log::Log for Logger {
+    /// Libraries log headers and bodies.
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("pier_bridge")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            let line = format!("pier-bridge: {}\n", printable(&record.args().to_string()));
+            let _ = STATUS.suspend(|| std::io::stderr().write_all(line.as_bytes()));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+/// Text from a request, a model or a provider must not drive the terminal.
+fn printable(text: &str) -> String {
+    let escape = |character: char| match character.is_control() {
+        true => character.escape_default().collect(),
+        false => String::from(character),
+    };
+    text.chars().map(escape).collect()
+}
+
+pub struct Progress {
+    budget: Arc<Budget>,
+    counts: Arc<Mutex<Counts>>,
+}
+
+#[derive(Default)]
+struct Counts {
+    first_line: Option<Instant>,
+    read: u64,
+    running: u64,
+    written: u64,
+    stored: u64,
+    /// Rejections and infrastructure failures.
+    unscored: u64,
+    outcomes: BTreeMap<String, u64>,
+}
+
+pub struct Running(Arc<Progress>);
+
+impl Progress {
+    pub fn new(budget: Arc<Budget>) -> Self {
+        Self { budget, counts: Arc::default() }
+    }
+
+    fn counts(&self) -> MutexGuard<'_, Counts> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn read(&self) {
+        let mut counts = self.counts();
+        counts.read += 1;
+        if counts.first_line.is_none() {
+            counts.first_line = Some(Instant::now());
+            drop(counts);
+            self.show();
+        }
+    }
+
+    fn show(&self) {
+        let (true, Ok(style)) = (std::io::stderr().is_terminal(), ProgressStyle::with_template("{spinner} {status}"))
+        else {
+            return;
+        };
+        let (counts, budget) = (self.counts.clone(), self.budget.clone());
+        STATUS.set_style(style.with_key("status", move |_: &ProgressState, line: &mut dyn std::fmt::Write| {
+            let _ = line.write_str(&counts.lock().unwrap_or_else(PoisonError::into_inner).status(&budget));
+        }));
+        STATUS.set_draw_target(ProgressDrawTarget::stderr());
+        STATUS.enable_steady_tick(Duration::from_millis(200));
+    }
+
+    pub fn running(self: &Arc<Self>) -> Running {
+        self.counts().running += 1;
+        Running(self.clone())
+    }
+
+    /// Counts an answer, and keeps the status line out of its way if both go to the terminal.
+    pub fn write<T>(&self, answer: &Answer, write: impl FnOnce() -> T) -> T {
+        let written = if std::io::stdout().is_terminal() { STATUS.suspend(write) } else { write() };
+        let (label, is_scored) = match answer {
+            Answer::Rejected(CheckedLine { line, outcome, .. }) => {
+                if let CheckOutcome::Rejected(rejection) = outcome {
+                    log::warn!("line {line} is rejected: {}", rejection.detail);
+                }
+                ("rejected".to_owned(), false)
+            }
+            Answer::Ran(result) | Answer::Stored(result) => {
+                let (outcome, cell) = (&result.outcome, &result.cell_id);
+                let (cause, detail) = outcome.failure().unwrap_or_default();
+                let level =
+                    if outcome.is_final() || cause == "cancelled" { log::Level::Debug } else { log::Level::Warn };
+                let label =
+                    if cause.is_empty() { outcome.kind().into() } else { format!("{} ({cause})", outcome.kind()) };
+                log::log!(level, "{cell}: {label} {detail}");
+                (label, outcome.is_final())
+            }
+        };
+        let mut counts = self.counts();
+        counts.written += 1;
+        counts.stored += u64::from(matches!(answer, Answer::Stored(_)));
+        counts.unscored += u64::from(!is_scored);
+        *counts.outcomes.entry(label).or_default() += 1;
+        written
+    }
+
+    pub fn written(&self) -> u64 {
+        self.counts().written
+    }
+
+    pub fn any_unscored(&self) -> bool {
+        self.counts().unscored > 0
+    }
+
+    pub fn finish(&self) {
+        STATUS.finish_and_clear();
+        let counts = std::mem::take(&mut *self.counts());
+        let Some(started) = counts.first_line.filter(|_| std::io::stderr().is_terminal()) else { return };
+        let stored = if counts.stored > 0 { format!(" ({} from --output-dir)", counts.stored) } else { String::new() };
+        let (seconds, spent) = (started.elapsed().as_secs_f64(), self.budget.spent().normalize());
+        log::info!(
+            "{} done{stored} in {seconds:.1} s; ${spent} spent, calls of unknown cost at their worst",
+            counts.written
+        );
+        counts.outcomes.iter().for_each(|(label, count)| log::info!("{count:>6} {label}"));
+        *self.counts() = counts;
+    }
+}
+
+impl Counts {
+    fn status(&self, budget: &Budget) -> String {
+        let Self { read, running, written, unscored, .. } = self;
+        let mut status =
+            format!("{written}/{read} done, {running} running, {unscored} failed, ${:.4} spent", budget.spent());
+        if let (Some(started), ran @ 1..) = (self.first_line, written - self.stored) {
+            let left = started.elapsed().mul_f64((read - written) as f64 / ran as f64);
+            status += &format!(", {} left", HumanDuration(left));
+        }
+        status
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.counts().running -= 1;
+    }
+}

@@ -1,0 +1,249 @@
+//! The one pipeline that every agent goes through: start, observe, act, capture, tear down, seal.
+
+mod admission;
+mod cancel;
+mod capture;
+mod ignored;
+mod slots;
+mod verdict;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use admission::{Admitted, Bridge, Settings, check};
+pub use cancel::Cancel;
+use futures_util::FutureExt;
+use serde_json::{Value, json};
+
+use self::capture::Capture;
+use crate::agent::{self, Agent, Console, Notes, Session};
+use crate::clock::Clock;
+use crate::contract::{AgentKind, Effective, Identity, Ref, Request, Stop, TrialResult};
+use crate::evidence::{Record, Report, seal};
+use crate::frames::{self, Vitals};
+use crate::model::{Model, Route};
+use crate::sandbox::{self, Engine, Loss, Sandbox};
+
+/// A request that was admitted.
+pub struct Trial {
+    bridge: Arc<Bridge>,
+    request: Arc<Request>,
+    route: Arc<Route>,
+    engine: Result<Arc<Engine>, Stop>,
+}
+
+/// What happened, step by step. Whatever ends a trial early leaves the later members empty.
+#[derive(Default)]
+struct Story {
+    effective: Effective,
+    /// `None` if the agent never started.
+    act: Option<Result<(), Stop>>,
+    notes: Notes,
+    end: Option<Result<(Vitals, Capture), Loss>>,
+    oom_kills: u64,
+    /// Before the agent, or in the bridge itself.
+    interruption: Option<Stop>,
+    late_fault: Option<Stop>,
+    /// `None` if a cancel did not wait for it.
+    removal: Option<Result<(), String>>,
+    timings: Vec<(&'static str, Duration)>,
+}
+
+impl Trial {
+    /// `on_start` is called when the trial leaves the queue. A `console` makes it a session of `exec`.
+    pub async fn run(self, cancel: Cancel, console: Option<Console>, on_start: impl FnOnce()) -> TrialResult {
+        let engine = match &self.engine {
+            Ok(engine) => engine.clone(),
+            Err(stop) => return self.never_started(stop.clone()),
+        };
+        let seat = self.bridge.slots.seat(&engine, &self.request.limits);
+        let Some(room) = cancel.token.run_until_cancelled(seat).await.filter(|_| !cancel.token.is_cancelled()) else {
+            return self.never_started(Stop::Cancelled);
+        };
+        on_start();
+        let store = self.bridge.store.as_ref();
+        let attempt = store.map(|store| store.begin(&self.request.cell, self.fingerprint(), console.is_none()));
+        let record = match attempt.transpose() {
+            Ok(attempt) => Arc::new(Record::new(attempt)),
+            Err(why) => return self.never_started(Stop::Exception("output_directory", why)),
+        };
+        // Boxed, so that the thousands of trials that wait above stay small.
+        let report = Box::pin(self.attend(engine, room, &record, &cancel, console)).await;
+        let finish = tokio::task::spawn_blocking(move || {
+            let result = seal_or_own_up(&self.request, &report);
+            record.attempt.iter().for_each(|attempt| attempt.finish(&self.request, &report, &result));
+            result
+        });
+        finish.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    }
+
+    async fn attend(
+        &self,
+        engine: Arc<Engine>,
+        room: Vec<tokio::sync::OwnedSemaphorePermit>,
+        record: &Arc<Record>,
+        cancel: &Cancel,
+        console: Option<Console>,
+    ) -> Report {
+        let (request, models) = (&self.request, &self.bridge.models);
+        let clock = Arc::new(Clock::new(request.limits.timeout()));
+        let sandbox = Sandbox::start(engine, request.clone(), clock.clone(), room);
+        let model =
+            Model::new(models, self.route.clone(), request, record.clone(), clock.clone(), cancel.token.clone());
+        let session = if models.replaying() && console.is_none() { Session::fixed() } else { Session::now() };
+        let agent = Agent { request, model: &model, sandbox: &sandbox, session: &session };
+
+        let mut story = Story::default();
+        let mut job = None;
+        let steps = async {
+            // The sandbox is made ready while the trial still waits for a job.
+            let turn = async { Ok(self.bridge.slots.job().await) };
+            let ready = async { tokio::try_join!(self.prepare(&agent, &mut story), turn) };
+            job = Some(cancel.token.run_until_cancelled(ready).await.ok_or(Stop::Cancelled)??.1);
+            clock.start();
+            self.work(&agent, &clock, cancel, console, &mut story).await;
+            Ok(())
+        };
+        let ended = AssertUnwindSafe(steps).catch_unwind().await;
+        story.interruption = ended.unwrap_or_else(|panic| Err(verdict::panicked(&*panic))).err();
+        story.oom_kills = sandbox.oom_kills();
+
+        let settle = async {
+            let late_fault = model.settle().await;
+            drop(job);
+            late_fault
+        };
+        (story.late_fault, story.removal) = tokio::join!(settle, cancel.within_grace(1.0, sandbox.remove()));
+        self.report(story, &agent)
+    }
+
+    async fn prepare(&self, agent: &Agent<'_>, story: &mut Story) -> Result<(), Stop> {
+        let started = Instant::now();
+        let observed = agent.sandbox.prepare(&self.request, agent.env()).await?;
+        story.timings.push(("start_s", started.elapsed()));
+        story.effective = sandbox::effective(&observed);
+        sandbox::verify(&observed, &self.request.limits)?;
+        if matches!(self.request.agent.kind, AgentKind::Repository(_)) && !observed.has_shell {
+            let why = "the repository agent needs bash or sh; pass an --image that has one, such as python:3.13";
+            return Err(Stop::ContainerStart(why.into()));
+        }
+        Ok(())
+    }
+
+    async fn work(
+        &self,
+        agent: &Agent<'_>,
+        clock: &Clock,
+        cancel: &Cancel,
+        console: Option<Console>,
+        story: &mut Story,
+    ) {
+        #[cfg(debug_assertions)]
+        assert!(
+            std::env::var("PIER_BRIDGE_PANIC_IN").as_deref() != Ok(self.request.cell.as_str()),
+            "a test asked for it"
+        );
+        let (sandbox, started) = (agent.sandbox, Instant::now());
+        story.act = Some(tokio::select! {
+            biased;
+            () = cancel.noticed() => Err(Stop::Cancelled),
+            loss = sandbox.lost() => Err(loss.into()),
+            act = agent.act(&mut story.notes, console) => act,
+            () = clock.expired() => Err(Stop::Deadline),
+        });
+        story.timings.push(("agent_s", started.elapsed()));
+        log::debug!("{}: the agent ended; reading the working copy", self.request.cell);
+
+        // The deadline is the agent's; the guest's lease must last through what follows.
+        let (_stopped, started) = (clock.hold(), Instant::now());
+        cancel.within_grace(0.3, agent.wrap_up()).await;
+        let end = async {
+            let vitals = sandbox.demand(frames::Request::Halt).await?;
+            Ok((vitals, capture::read(sandbox, &self.request).await?))
+        };
+        story.end = cancel.within_grace(0.5, end).await;
+        story.timings.push(("capture_s", started.elapsed()));
+    }
+
+    fn report(&self, story: Story, agent: &Agent<'_>) -> Report {
+        let mut report = self.blank_report(verdict::judge(&story, &self.request.agent));
+        report.trajectory = std::mem::take(&mut *agent.model.record.trajectory());
+        report.trajectory.timed_out = story.act == Some(Err(Stop::Deadline));
+        report.effective = Effective { teardown_completed: story.removal == Some(Ok(())), ..story.effective };
+        let mut facts = json!({"summary": story.notes.summary, "oom_kills": story.oom_kills});
+        let (vitals, capture) = story.end.and_then(Result::ok).unzip();
+        if self.bridge.models.replaying() {
+            facts["first_divergence"] = agent.model.first_divergence().map(|call| json!({"call": call})).into();
+        } else {
+            let seconds = |(name, time): (&str, Duration)| (name.to_owned(), (time.as_millis() as f64 / 1000.0).into());
+            facts["timings"] = Value::Object(story.timings.into_iter().map(seconds).collect());
+            facts["peak_memory_bytes"] = vitals.and_then(|vitals| vitals.peak_memory_bytes).into();
+        }
+        if let (AgentKind::Command { argv }, Some(_)) = (&self.request.agent.kind, &story.act) {
+            report.logs = agent.session.files(agent.sandbox.take_logs(), &report.agent_name, argv, &story.notes);
+            facts["session"] = agent.session.0.as_str().into();
+            facts["agent_exit_status"] = story.notes.exit_status.into();
+        }
+        let capture = capture.unwrap_or_default();
+        facts["left_out"] = capture.left_out.into();
+        report.facts.extend(facts.as_object_mut().map(std::mem::take).unwrap_or_default());
+        Report { submission: capture.submission, rejected: capture.rejected, output: story.notes.output, ..report }
+    }
+
+    fn never_started(&self, stop: Stop) -> TrialResult {
+        let effective =
+            Effective { teardown_completed: self.engine.is_ok() || stop == Stop::Cancelled, ..Effective::default() };
+        seal(&self.request, &Report { effective, ..self.blank_report(Some(stop)) })
+    }
+
+    fn blank_report(&self, stop: Option<Stop>) -> Report {
+        let agent_name = agent::name(&self.request).to_owned();
+        let facts =
+            [("agent".into(), agent_name.as_str().into()), ("replayed".into(), self.bridge.models.replaying().into())];
+        let mut configuration = self.as_asked();
+        configuration["route"] = json!(*self.route);
+        configuration["prompts"] = agent::prompt_digests(&self.request);
+        configuration["identity"] = json!(self.image().cloned().map(Identity::with_image));
+        configuration["bridge_version"] = env!("CARGO_PKG_VERSION").into();
+        Report { stop, agent_name, configuration, facts: facts.into_iter().collect(), ..Report::default() }
+    }
+
+    fn image(&self) -> Option<&Ref> {
+        self.engine.as_deref().ok().map(Engine::image_id)
+    }
+
+    /// The request, resolved. Stored fingerprints depend on these members and their order.
+    fn as_asked(&self) -> Value {
+        let Request { cell, route, limits, network_policy, package, agent, .. } = &*self.request;
+        json!({
+            "cell_id": cell,
+            "package_digest": package.digest,
+            "route": route,
+            "limits": limits,
+            "network_policy": network_policy,
+            "agent": agent,
+        })
+    }
+
+    /// What a stored result must agree with to stand in for this trial.
+    fn fingerprint(&self) -> Ref {
+        Ref::of(
+            json!([self.as_asked(), self.request.exchange, self.image(), self.bridge.models.replaying()]).to_string(),
+        )
+    }
+}
+
+/// Even a bug in sealing must not hide what was spent.
+fn seal_or_own_up(request: &Request, report: &Report) -> TrialResult {
+    std::panic::catch_unwind(AssertUnwindSafe(|| seal(request, report))).unwrap_or_else(|panic| TrialResult {
+        usage: report.trajectory.usage(),
+        effective: report.effective.clone(),
+        ..crashed(request.cell.clone(), &*panic)
+    })
+}
+
+pub fn crashed(cell_id: crate::contract::CellId, panic: &(dyn std::any::Any + Send)) -> TrialResult {
+    let outcome = verdict::panicked(panic).into_outcome(false);
+    TrialResult { cell_id, outcome, usage: None, effective: Effective::default(), artifacts: Default::default() }
+}

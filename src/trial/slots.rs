@@ -1,0 +1,47 @@
+//! How many trials run at once, and how many sandboxes exist. Trials get both in the order in which they asked.
+
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
+
+use crate::contract::Limits;
+use crate::sandbox::Engine;
+
+/// Sandboxes beyond `--jobs`: being prepared for the next trials, or being removed.
+const SPARE_SANDBOXES: usize = 3;
+
+pub struct Slots {
+    jobs: Semaphore,
+    sandboxes: Arc<Semaphore>,
+    queue: Mutex<()>,
+    /// True while the reader of stdout lags, so that no more is paid for than it takes.
+    pub congested: watch::Sender<bool>,
+}
+
+impl Slots {
+    pub fn new(jobs: usize) -> Self {
+        Self {
+            jobs: Semaphore::new(jobs),
+            sandboxes: Arc::new(Semaphore::new(jobs + SPARE_SANDBOXES)),
+            queue: Mutex::new(()),
+            congested: watch::Sender::new(false),
+        }
+    }
+
+    /// Room for one more sandbox.
+    pub async fn seat(&self, engine: &Engine, limits: &Limits) -> Vec<OwnedSemaphorePermit> {
+        let _turn = self.queue.lock().await;
+        let sandbox = self.sandboxes.clone().acquire_owned().await;
+        let memory = engine.memory.clone().acquire_many_owned(limits.memory_mb).await;
+        self.uncongested().await;
+        [sandbox, memory].into_iter().flatten().collect()
+    }
+
+    pub async fn uncongested(&self) {
+        let _ = self.congested.subscribe().wait_for(|congested| !congested).await;
+    }
+
+    pub async fn job(&self) -> Option<SemaphorePermit<'_>> {
+        self.jobs.acquire().await.ok()
+    }
+}

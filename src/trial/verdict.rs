@@ -1,0 +1,61 @@
+//! The one mapping from what happened to an outcome.
+
+use std::any::Any;
+
+use super::Story;
+use super::capture::Capture;
+use crate::contract::CandidateCause::{
+    AggregateArtifactLimit, MemoryLimit, NonzeroExit, OversizedArtifact, StorageExhausted,
+};
+use crate::contract::{Agent, AgentKind, Fault, MIB, Stop};
+use crate::frames::Vitals;
+use crate::sandbox::Loss;
+
+/// `None` is a candidate.
+pub(super) fn judge(story: &Story, agent: &Agent) -> Option<Stop> {
+    let stop = story.interruption.clone().or_else(|| judge_agent(story, agent));
+    let is_scored = matches!(stop, None | Some(Stop::GaveUp(_) | Stop::Candidate(..) | Stop::Deadline));
+    match &story.removal {
+        Some(Err(why)) if is_scored => {
+            Some(Fault::SandboxFailure.because(format!("the sandbox's removal is not confirmed: {why}")))
+        }
+        _ => stop,
+    }
+}
+
+fn judge_agent(story: &Story, agent: &Agent) -> Option<Stop> {
+    let untold_oom = (story.oom_kills > story.notes.oom_kills_known)
+        .then(|| MemoryLimit.because("the kernel killed a process at limits.memory_mb"));
+    match (story.act.as_ref()?, &story.end) {
+        (Ok(()), None) => Some(Stop::Cancelled),
+        (Ok(()), Some(Err(loss))) => Some(loss.clone().into()),
+        (Ok(()), Some(Ok((vitals, capture)))) => judge_submission(capture, untold_oom, vitals),
+        (Err(Stop::Deadline), _) if matches!(agent.kind, AgentKind::Completion { .. }) => Some(Stop::Deadline),
+        // Running out of time, or exiting with an error, is also what an agent does when the engine or the provider
+        // has let it down.
+        (Err(stop @ (Stop::Deadline | Stop::Candidate(NonzeroExit, _))), end) => Some(match (end, &story.late_fault) {
+            (Some(Err(loss @ (Loss::Broken(_) | Loss::OutOfMemory))), _) => loss.clone().into(),
+            (_, Some(fault)) => fault.clone(),
+            _ => untold_oom.filter(|_| *stop != Stop::Deadline).unwrap_or_else(|| stop.clone()),
+        }),
+        (Err(stop), _) => Some(stop.clone()),
+    }
+}
+
+/// Tree, scope, memory, storage; but a full disk outranks the size of what filled it.
+fn judge_submission(capture: &Capture, untold_oom: Option<Stop>, vitals: &Vitals) -> Option<Stop> {
+    let mounts = [("/submission", vitals.submission_free_bytes), ("/scratch", vitals.scratch_free_bytes)];
+    let full = mounts.into_iter().find(|(_, free)| *free < MIB);
+    let full = full.map(|(mount, _)| StorageExhausted.because(format!("{mount} has under 1 MiB free")));
+    match &capture.offence {
+        Some(Stop::Candidate(OversizedArtifact | AggregateArtifactLimit, _)) if vitals.submission_free_bytes < MIB => {
+            full
+        }
+        offence => offence.clone().or(untold_oom).or(full),
+    }
+}
+
+pub(super) fn panicked(panic: &(dyn Any + Send)) -> Stop {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+    Stop::Exception("panic", format!("a bug in pier-bridge: {}", message.unwrap_or("no message")))
+}
