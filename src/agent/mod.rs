@@ -12,7 +12,7 @@ mod turn;
 use std::sync::Arc;
 
 pub use command::{Console, Session};
-pub use profiles::agent_name;
+pub use profiles::{agent_name, traced_agents};
 use serde_json::{Value, json};
 
 use crate::contract::RejectionCause::PackageTooLarge;

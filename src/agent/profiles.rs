@@ -12,6 +12,8 @@ pub struct Profile {
     env: &'static [(&'static str, &'static str)],
     pub files: &'static [(&'static str, &'static str)],
     pub afterwards: Option<Step>,
+    /// Part of the path of the agent's own record of a session. It tells that the agent ran, whatever started it.
+    trace: &'static str,
 }
 
 pub enum Step {
@@ -32,6 +34,8 @@ const FOR_ALL: [(&str, &str); 4] = [
 
 const CODEX_CONFIG: &str = r#"model_provider = "pier"
 model = {quoted model}
+# A login shell would replace the image's PATH.
+allow_login_shell = false
 
 [model_providers.pier]
 name = "pier-bridge relay"
@@ -46,12 +50,14 @@ pub const PROFILES: [Profile; 5] = [
         name: "mini-swe-agent",
         env: &[
             ("MSWEA_CONFIGURED", "true"),
+            ("MSWEA_GLOBAL_CONFIG_DIR", "{session}"),
             ("MSWEA_MODEL_NAME", "openai/{model}"),
             ("MSWEA_COST_TRACKING", "ignore_errors"),
             ("LITELLM_LOCAL_MODEL_COST_MAP", "True"),
         ],
         files: &[],
         afterwards: None,
+        trace: "/last_mini_run.traj.json",
     },
     Profile {
         binary: "claude",
@@ -66,13 +72,16 @@ pub const PROFILES: [Profile; 5] = [
         ],
         files: &[],
         afterwards: None,
+        trace: "/sessions/projects/",
     },
     Profile {
         binary: "codex",
         name: "codex",
-        env: &[("CODEX_HOME", "{session}")],
+        // Its databases and the skills that it unpacks are no logs, and would add 2 MB to every result.
+        env: &[("CODEX_HOME", "{session}"), ("CODEX_SQLITE_HOME", "/scratch/.codex")],
         files: &[("{session}/config.toml", CODEX_CONFIG)],
-        afterwards: None,
+        afterwards: Some(Step::Run("test -d {session}/skills/.system && rm -r {session}/skills/.system")),
+        trace: "/rollout-",
     },
     Profile {
         binary: "gemini",
@@ -85,21 +94,33 @@ pub const PROFILES: [Profile; 5] = [
             suffixes: &[".json", ".jsonl"],
             to: "{session}/gemini-cli.trajectory.json",
         }),
+        trace: "/gemini-cli.trajectory.json",
     },
     Profile {
         binary: "hermes",
         name: "hermes",
-        env: &[],
+        env: &[
+            ("HERMES_INFERENCE_PROVIDER", "custom"),
+            ("HERMES_INFERENCE_MODEL", "{model}"),
+            ("CUSTOM_BASE_URL", "{relay}/v1"),
+        ],
         files: &[],
         afterwards: Some(Step::Run(
             r#"test -d "${HERMES_HOME:-$HOME/.hermes}" && hermes sessions export {session}/hermes-session.jsonl"#,
         )),
+        trace: "/hermes-session.jsonl",
     },
 ];
 
 pub fn agent_name(program: &str) -> &str {
     let binary = program.rsplit('/').next().unwrap_or(program);
     PROFILES.iter().find(|profile| profile.binary == binary).map_or(binary, |profile| profile.name)
+}
+
+/// The agents that left their own record among these log files.
+pub fn traced_agents<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> impl Iterator<Item = &'static str> {
+    let has_trace = move |profile: &&Profile| paths.clone().any(|path| path.contains(profile.trace));
+    PROFILES.iter().filter(has_trace).map(|profile| profile.name)
 }
 
 pub fn env(session: &Session, model: &str) -> Vec<(String, String)> {

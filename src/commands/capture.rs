@@ -1,6 +1,7 @@
 //! `pier-bridge capture`.
 
 use std::io::Write;
+use std::iter;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -8,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::Failed;
-use crate::agent::agent_name;
+use crate::agent::{agent_name, traced_agents};
 use crate::contract::TrialResult;
 use crate::evidence::Store;
 
@@ -23,14 +24,6 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME")]
     session: Option<String>,
 }
-
-/// Where agents keep their own record of a session. It tells that one was started from a shell.
-const TRACES: [(&str, &str); 4] = [
-    ("claude-code", "sessions/projects/"),
-    ("codex", "/rollout-"),
-    ("gemini-cli", "gemini-cli.trajectory.json"),
-    ("hermes", "hermes-session.jsonl"),
-];
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let directory = &arguments.trial_dir;
@@ -59,7 +52,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 fn describe(result: &TrialResult) -> Option<(String, Vec<String>)> {
     let facts: Value = serde_json::from_str(result.artifacts.get("result.json")?).ok()?;
     let (session, started) = (facts["session"].as_str()?, facts["agent"].as_str()?);
-    let has = |trace: &str| result.artifacts.keys().any(|path| path.starts_with("logs/") && path.contains(trace));
-    let traced = TRACES.iter().filter(|(agent, trace)| *agent != started && has(trace)).map(|(agent, _)| *agent);
-    Some((session.to_owned(), [started].into_iter().chain(traced).map(str::to_owned).collect()))
+    let logs = result.artifacts.keys().map(|path| &**path).filter(|path| path.starts_with("logs/"));
+    let traced = traced_agents(logs).filter(|agent| *agent != started);
+    Some((session.to_owned(), iter::once(started.to_owned()).chain(traced.map(str::to_owned)).collect()))
 }

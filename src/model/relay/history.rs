@@ -102,12 +102,15 @@ fn add_item(messages: &mut Vec<Value>, item: &Value) {
         "message" => add_text(messages, item["role"].as_str().unwrap_or("user"), &text_of(&item["content"])),
         "reasoning" => add_reasoning(messages, &item[if item["content"][0].is_null() { "summary" } else { "content" }]),
         "function_call" => add_call(messages, &item["call_id"], &item["name"], item["arguments"].clone()),
+        "agent_message" => add_text(messages, "user", &text_of(&item["content"])),
         kind if kind.ends_with("_output") => add_result(messages, &item["call_id"], &item["output"]),
-        kind => {
+        kind if kind.ends_with("_call") => {
             let name = item.get("name").cloned().unwrap_or(kind.into());
-            let input = ["input", "action", "operation"].into_iter().find_map(|key| item.get(key));
+            let input = ["input", "action", "operation", "arguments"].into_iter().find_map(|key| item.get(key));
             add_call(messages, &item["call_id"], &name, json!({"input": input}).to_string().into());
         }
+        // Tool lists, settings and encrypted summaries: nobody said them.
+        _ => {}
     }
 }
 

@@ -9,7 +9,8 @@ const TOKEN_CAPS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_outpu
 const INERT_CONTENT: &str = "text input_text output_text refusal summary_text reasoning_text thinking \
     redacted_thinking reasoning compaction message tool_use tool_result function_call function_call_output \
     custom_tool_call custom_tool_call_output local_shell_call local_shell_call_output apply_patch_call \
-    apply_patch_call_output image image_url input_image document input_audio";
+    apply_patch_call_output image image_url input_image document input_audio tool_reference additional_tools \
+    tool_search_call tool_search_output agent_message encrypted_content configuration_update context_compaction";
 /// Members whose value is the model's or a tool's own data, where any key or URL is only text.
 const OPAQUE: &str = "input arguments action operation reasoning_details";
 
@@ -50,7 +51,11 @@ pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, 
     match body.get_mut(shape.history).and_then(Value::as_array_mut) {
         Some(history) if !history.is_empty() && history.iter().all(Value::is_object) => {
             history.extract_if(.., |item| !is_inert(item)).for_each(|item| note("item", kind(&item)));
-            history.iter_mut().for_each(|item| clean_content(item, &mut note));
+            for item in history {
+                // Codex offers its tools in an item of the conversation.
+                clean_tools(item, shape.client_tools, &mut note);
+                clean_content(item, &mut note);
+            }
         }
         _ => return Err(format!("`{}` must be a list of objects that is not empty", shape.history)),
     }
@@ -58,7 +63,10 @@ pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, 
         clean_parts(system, &mut note);
     }
     clean_tools(&mut body, shape.client_tools, &mut note);
-    clean_tool_choice(&mut body, &mut note);
+    if !lists_tools(&body) {
+        body.as_object_mut().map(|fields| fields.shift_remove("tools"));
+    }
+    clean_tool_choice(&mut body, shape.history, &mut note);
     // A thinking budget has to stay under the token cap, which may now be lower than the agent thought.
     if let Some(budget) = body.pointer_mut("/thinking/budget_tokens")
         && budget.as_u64().is_some_and(|budget| budget >= max_output_tokens.into())
@@ -85,8 +93,8 @@ fn clean_content(item: &mut Value, note: &mut impl FnMut(&str, &str)) {
             clean_parts(value, note);
             return true;
         }
-        let is_data = is_listed(OPAQUE, name) || name == "tool_calls";
-        let kept = is_data || !(name == "tools" || points_outside(name, value));
+        let is_data = is_listed(OPAQUE, name) || is_listed("tool_calls tools", name);
+        let kept = is_data || !points_outside(name, value);
         if !kept {
             note("member", name);
         }
@@ -102,7 +110,8 @@ fn clean_parts(content: &mut Value, note: &mut impl FnMut(&str, &str)) {
         let members = part.as_object().into_iter().flatten();
         let mut attachments =
             members.filter(|(name, _)| !is_listed(OPAQUE, name) && !is_listed("content annotations citations", name));
-        if is_listed(INERT_CONTENT, kind(part)) && !attachments.any(|(name, value)| points_outside(name, value)) {
+        let reaches_out = attachments.any(|(name, value)| name == "tools" || points_outside(name, value));
+        if (is_listed(INERT_CONTENT, kind(part)) || toggles_own_tool(part)) && !reaches_out {
             clean_content(part, note);
         } else {
             note("content", kind(part));
@@ -110,6 +119,16 @@ fn clean_parts(content: &mut Value, note: &mut impl FnMut(&str, &str)) {
             *part = json!({"type": text_kind, "text": "[removed: the sandbox has no network]"});
         }
     }
+}
+
+/// Messages can add or remove a tool in mid-conversation, and that can be a server's tool too.
+fn toggles_own_tool(part: &Value) -> bool {
+    let tool = &part["tool"];
+    let is_own = match kind(tool) {
+        "tool_definition" => is_listed("untyped custom", kind(&tool["definition"])),
+        other => other == "tool_reference",
+    };
+    is_own && is_listed("tool_addition tool_removal", kind(part))
 }
 
 /// Whether a member names something for the provider to fetch. Inline `data:` URLs do not.
@@ -125,30 +144,34 @@ fn points_outside(name: &str, value: &Value) -> bool {
 }
 
 fn clean_tools(holder: &mut Value, client_tools: &str, note: &mut impl FnMut(&str, &str)) {
-    let Some(members) = holder.as_object_mut() else { return };
-    let Some(Value::Array(mut tools)) = members.shift_remove("tools") else { return };
+    let Some(listed) = holder.get_mut("tools") else { return };
+    let Some(tools) = listed.as_array_mut() else { return *listed = json!([]) };
     tools.retain_mut(|tool| {
         // Anthropic's own tools have no type; its built-in ones end in a date.
         let family = if tool["type"].is_null() { "custom" } else { kind(tool) };
         let family = family.trim_end_matches(|last: char| last.is_ascii_digit()).trim_end_matches('_');
-        let (runs_in_sandbox, is_group) = (is_listed(client_tools, family), family == "namespace");
+        let runs_in_sandbox =
+            is_listed(client_tools, family) || (family == "tool_search" && tool["execution"] == "client");
+        let is_group = family == "namespace";
         if !runs_in_sandbox {
             note("tool", kind(tool));
         }
         clean_tools(tool, client_tools, note);
-        runs_in_sandbox && tool.is_object() && (!is_group || tool["tools"].is_array())
+        runs_in_sandbox && tool.is_object() && (!is_group || lists_tools(tool))
     });
-    if !tools.is_empty() {
-        members.insert("tools".into(), tools.into());
-    }
+}
+
+fn lists_tools(holder: &Value) -> bool {
+    !holder["tools"][0].is_null()
 }
 
 /// A choice can name a server tool that is in no list.
-fn clean_tool_choice(body: &mut Value, note: &mut impl FnMut(&str, &str)) {
+fn clean_tool_choice(body: &mut Value, history: &str, note: &mut impl FnMut(&str, &str)) {
     let choice = &body["tool_choice"];
     let name = choice.as_str().unwrap_or(kind(choice));
     let is_known = is_listed("auto none required any tool function custom", name);
-    if !choice.is_null() && !(is_known && body["tools"].is_array()) {
+    let has_tools = lists_tools(body) || body[history].as_array().is_some_and(|items| items.iter().any(lists_tools));
+    if !choice.is_null() && !(is_known && has_tools) {
         note("tool_choice", name);
         body.as_object_mut().map(|fields| fields.shift_remove("tool_choice"));
     }
