@@ -1,1 +1,129 @@
+//! `seal`, `identity` and `qualify`.
 
+use crate::support::bridge::Finished;
+use crate::support::request::{MODEL, reference};
+use crate::support::*;
+
+fn seal(directory: &std::path::Path, options: &[&str]) -> Finished {
+    let mut all = options.to_vec();
+    for default in [["--task", "Fix it"], ["--cell-id", "demo:a:w3"], ["--model", MODEL]] {
+        if !options.iter().any(|option| option.starts_with(default[0])) {
+            all.extend(default);
+        }
+    }
+    Bridge::offline().path("seal", directory).args(all).feed("")
+}
+
+fn sealed_paths(sealed: &Finished) -> Vec<&str> {
+    sealed.lines[0]["package"].as_object().unwrap().keys().filter_map(|path| path.strip_prefix("workspace/")).collect()
+}
+
+#[test]
+fn seal_takes_an_ordinary_repository_and_says_what_it_skips() {
+    let repository = tempfile::tempdir().unwrap();
+    let root = repository.path();
+    let empty = [
+        ".git/HEAD",
+        ".env",
+        "app/.env.local",
+        ".env.example",
+        ".github/ci.yml",
+        "target/x",
+        "app/a.log",
+        "hidden_tests/t",
+        "a\\b",
+    ];
+    write_files(root, empty.map(|path| (path, "")));
+    write_files(
+        root,
+        [(".gitignore", &b"/target\n*.log\n"[..]), ("app/logo.png", &[0x89, 0xff, 0]), ("app/é.py", b"x = 1\r\n")],
+    );
+    std::os::unix::fs::symlink("/etc/passwd", root.join("link")).unwrap();
+
+    let sealed = seal(root, &["--repeats", "2", "--agent", "repository"]);
+    assert_eq!(sealed_paths(&sealed), [".env.example", ".github/ci.yml", ".gitignore", "app/logo.png", "app/é.py"]);
+    assert_eq!(sealed.lines[0]["package"]["workspace/app/logo.png"], json!({"base64": "if8A"}));
+    for skipped in ["link: a symlink", ".env: ", "app/.env.local", "hidden_tests", "backslash", ".gitignore"] {
+        assert!(sealed.stderr.contains(skipped), "{skipped}: {}", sealed.stderr);
+    }
+    let checked = Bridge::offline().args(["check"]).feed(sealed.stdout);
+    assert_eq!((checked.endings(), &checked.lines[1]["cell_id"]), (vec!["accepted"; 2], &json!("demo:a:w4")));
+    assert_eq!(sealed_paths(&seal(&root.join("app"), &[])), ["logo.png", "é.py"]);
+}
+
+#[test]
+fn seal_keeps_a_tracked_file_that_gitignore_matches() {
+    let repository = tempfile::tempdir().unwrap();
+    write_files(
+        repository.path(),
+        [
+            (".gitignore", "*.log\nbuild/\n"),
+            ("new.log", ""),
+            ("tracked.log", ""),
+            ("build/tracked", ""),
+            ("build/.env", ""),
+        ],
+    );
+    for arguments in [&["init", "-q"][..], &["add", "-f", "tracked.log", "build"]] {
+        assert!(std::process::Command::new("git").args(arguments).current_dir(&repository).status().unwrap().success());
+    }
+    assert_eq!(sealed_paths(&seal(repository.path(), &[])), [".gitignore", "build/tracked", "tracked.log"]);
+}
+
+#[test]
+fn seal_picks_limits_that_fit() {
+    let repository = tempfile::tempdir().unwrap();
+    write_files(repository.path(), [("text", "x".repeat(200_000)), ("task", "y".repeat(100_000))]);
+    let task = repository.path().join("task");
+    for agent in ["completion", "repository"] {
+        let sealed =
+            seal(repository.path(), &["--agent", agent, "--task-file", task.to_str().unwrap(), "--memory-mb", "256"]);
+        assert_eq!(Bridge::offline().args(["check"]).feed(sealed.stdout).endings(), ["accepted"], "{}", sealed.stderr);
+    }
+}
+
+#[test]
+fn seal_names_each_mistake() {
+    let repository = tempfile::tempdir().unwrap();
+    let cases: [(&[&str], &str); 6] = [
+        (&["--model", "gpt"], "openai/gpt-6-luna"),
+        (&["--model", "openai/gpt-6.1-sol"], "--provider azure/us or azure/eu"),
+        (&["--cell-id", "demo"], "task:base:w0"),
+        (&["--task", " "], "blank"),
+        (&["--pids", "999"], "limits.pids"),
+        (&["--agent", "command"], "-- PROGRAM"),
+    ];
+    for (options, words) in cases {
+        let sealed = seal(repository.path(), options);
+        assert!(
+            sealed.code == Some(2) && sealed.stdout.is_empty() && sealed.stderr.contains(words),
+            "{words}: {}",
+            sealed.stderr
+        );
+    }
+    assert!(seal("/no/repository".as_ref(), &[]).stderr.contains("/no/repository"));
+}
+
+#[test]
+fn qualify_prints_the_inventory_with_the_identity() {
+    need!(docker::engine());
+    let identity = Bridge::offline().args(["identity"]).feed("").lines.remove(0);
+    let lock =
+        |path: &str| json!([path, reference(std::fs::read(format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))).unwrap())]);
+    assert_eq!(
+        identity["lock_digest"],
+        reference(json!([lock("Cargo.lock"), lock("uv-compat/requirements.lock")]).to_string())
+    );
+
+    let qualified = Bridge::offline().args(["qualify", "-v"]).feed("");
+    let inventory = qualified.lines.first().unwrap_or_else(|| panic!("{}", qualified.stderr));
+    let version = docker::docker(&["version", "--format", "{{.Server.Version}}"]);
+    assert_eq!((&inventory["bridge"], &inventory["outcome"]), (&identity.0, &json!("succeeded")));
+    assert_eq!(
+        inventory["measured"],
+        json!({"docker_version": version, "network_none_verified": true, "uid": 1000, "gid": 1000})
+    );
+    for probe in ["network", "read-only mounts", "uid", "memory", "pids", "cpu", "storage", "teardown", "guard"] {
+        assert!(qualified.stderr.contains(&format!("{probe}: ok")), "{probe}");
+    }
+}

@@ -1,1 +1,233 @@
+//! Misbehaving commands. None may hang the trial, or turn the model's failure into ours.
 
+use crate::support::*;
+
+struct Case {
+    name: &'static str,
+    /// Each command, and what its reply must contain.
+    steps: Vec<(String, &'static str)>,
+    ending: &'static str,
+}
+
+fn case<const N: usize>(name: &'static str, steps: [(&str, &'static str); N], ending: &'static str) -> Case {
+    Case { name, steps: steps.map(|(command, expected)| (command.to_owned(), expected)).into(), ending }
+}
+
+const ALIVE: (&str, &str) = ("echo alive", "exit=0\nalive\n");
+const COUNT_SLEEPS: &str = "echo sleeping: $(cat /proc/[0-9]*/comm 2>/dev/null | grep -c sleep)";
+const HOG: &str = "head -c 400M /dev/zero | tail";
+
+fn check(cases: &[Case], command_timeout_s: u32) {
+    let image = need!(docker::shell());
+    let mock =
+        Mock::scripted(cases.iter().map(|case| (case.name, case.steps.iter().map(|step| run(&step.0)).collect())));
+    let options = json!({
+        "kind": "repository", "command_timeout_s": command_timeout_s,
+        "max_response_bytes": 200_000, "max_conversation_bytes": 300_000, "max_request_bytes": 400_000,
+    });
+    let requests: Vec<_> = cases.iter().map(|case| Request::new(case.name).set("agent", options.clone())).collect();
+    let results = Bridge::new(&mock).image(image).args(["--jobs", "3"]).run(&requests).by_subject();
+    for Case { name, steps, ending } in cases {
+        let replies = results[*name].ends(ending).tool_replies();
+        for (index, (command, expected)) in steps.iter().enumerate().filter(|(_, step)| !step.1.is_empty()) {
+            let reply = &replies[index];
+            assert!(reply.contains(expected) && reply.len() <= 32_768, "{name}: {command:.80}: {reply:.400}");
+        }
+    }
+}
+
+#[test]
+fn processes_and_output() {
+    let heredoc = format!("wc -c <<'EOF'\n{}\nEOF", "x".repeat(140_000));
+    let cases = [
+        case(
+            "server",
+            [("sleep 999 & echo started", "exit=0\nstarted\n"), ("sleep 0.2", ""), (COUNT_SLEEPS, "sleeping: 1")],
+            "candidate",
+        ),
+        case(
+            "chatty-server",
+            [("yes & sleep 0.1", "exit=0\ny\n"), ALIVE, ("cat /proc/[0-9]*/comm | grep -c yes", "\n1\n")],
+            "candidate",
+        ),
+        case("stdin", [("cat; read x; echo $?", "exit=0\n1\n"), ("cat /dev/tty", "No such device")], "candidate"),
+        case("long-output", [("seq 1000000", "6888896 bytes"), ("seq 1000000", "\n999999\n1000000\n")], "candidate"),
+        case(
+            "non-utf8",
+            [(r"printf 'a\377\0b'", "a\u{fffd}\0b"), ("head -c 99999 /dev/urandom", "99999 bytes")],
+            "candidate",
+        ),
+        case("heredoc", [(&heredoc, "exit=0\n140001\n")], "candidate"),
+        case("exit-137", [("exit 137", "exit=137\n"), ("kill -9 $$", "exit=137\n")], "candidate"),
+        case(
+            "kill-all",
+            [("sleep 99 & kill -9 -1", ""), ("for s in $(seq 64); do kill -$s 1; done; kill -9 0", "exit=137"), ALIVE],
+            "candidate",
+        ),
+        case("zombies", [("for i in $(seq 300); do (: &); done; echo done", "done"), ALIVE], "candidate"),
+        case("writer-at-the-end", [("while :; do echo x > a.txt; done &", "exit=0")], "candidate"),
+        case(
+            "stream",
+            [
+                ("echo junk > /proc/1/fd/1", "Permission denied"),
+                ("cat /proc/1/mem", "Permission denied"),
+                ("echo /proc/$$/fd/*", "/3\n"),
+                ALIVE,
+            ],
+            "candidate",
+        ),
+        case(
+            "guest-files",
+            [
+                ("rm /.pier/guest", "Permission denied"),
+                ("ls /.pier/inbox", "Permission denied"),
+                ("echo 1000 > /proc/1/oom_score_adj", "Permission denied"),
+            ],
+            "candidate",
+        ),
+        case(
+            "guest-limits",
+            [
+                ("prlimit --pid $$ --nofile=99:99 && taskset -p 1 $$ && chrt -i -p 0 $$ && renice 19 $$", "exit=0"),
+                ("prlimit --pid 1 --nofile=3:3", "not permitted"),
+                ("renice 19 1", "not permitted"),
+                ("renice 19 -u 1000", "not permitted"),
+                ("chrt -i -p 0 1", "not permitted"),
+                ("taskset -p 1 1", "not permitted"),
+                ALIVE,
+            ],
+            "candidate",
+        ),
+    ];
+    check(&cases, 60);
+}
+
+#[test]
+fn timeouts() {
+    let escaped = "echo before; setsid sleep 999 & (nohup sleep 999 >/dev/null 2>&1 &); trap '' TERM; sleep 999";
+    let cases = [
+        case("endless", [("yes", "error: the command timed out"), ALIVE], "candidate"),
+        case(
+            "escaped",
+            [("sleep 998 &", ""), (escaped, "killed\nbefore\n"), ("sleep 0.3", ""), (COUNT_SLEEPS, "sleeping: 1")],
+            "candidate",
+        ),
+        case("closed-output", [("exec >&- 2>&-; sleep 999", "error: "), ALIVE], "candidate"),
+        case("stopped", [("kill -STOP $$", "error: "), ALIVE], "candidate"),
+        case("stopper", [("(while :; do kill -STOP -1; done) &", ""), ("sleep 0.1", "error: ")], "candidate"),
+        case("fork-bomb", [("f() { f | f; }; f 2>/dev/null; sleep 99", ""), ALIVE], "candidate"),
+        case(
+            "background-fork-bomb",
+            [("f() { while :; do f & done; }; f 2>/dev/null & sleep 1", ""), ("kill -9 -1", ""), ALIVE],
+            "candidate",
+        ),
+    ];
+    check(&cases, 3);
+}
+
+#[test]
+fn memory_and_storage() {
+    let background = format!("({HOG}) >/dev/null 2>&1 & wait");
+    let cases = [
+        case("hog", [(HOG, "out of memory"), ALIVE], "candidate"),
+        case("background-hog", [(&background, "out of memory")], "candidate"),
+        case("full-disk", [("yes > big", "No space left")], "storage_exhausted"),
+        case("full-disk-emptied", [("yes > big", "No space left"), ("rm big", "")], "candidate"),
+        case("full-scratch", [("yes > /scratch/big", "No space left")], "storage_exhausted"),
+        case(
+            "tmpfs-past-memory",
+            [
+                (
+                    "for d in /tmp /scratch /submission /dev/shm /logs/agent; do yes > $d/x; done; while :; do echo x; done",
+                    "",
+                ),
+                ("yes >> /logs/agent/x", ""),
+                ("yes >> /logs/agent/x", ""),
+            ],
+            "memory_limit",
+        ),
+    ];
+    check(&cases, 60);
+}
+
+#[test]
+fn working_copies() {
+    let deep = "d=$(printf %0250d 0); for i in $(seq 20); do mkdir $d; cd $d; done; echo > f";
+    let cases = [
+        case("symlink", [("ln -s /etc/passwd link", "")], "escaping_symlink"),
+        case("inner-symlink", [("ln -s a.txt link", "")], "escaping_symlink"),
+        case("hard-link", [("ln a.txt /submission/other", "")], "hard_link_submission"),
+        case("fifo", [("rm a.txt; mkfifo a.txt", "")], "out_of_scope_edit"),
+        case("nested-git", [("mkdir -p sub/.git", "")], "out_of_scope_edit"),
+        case("unreadable", [("chmod 0 a.txt", "")], "workspace_capture_permission"),
+        case("unlistable", [("mkdir d; echo > d/f; chmod 400 d", "")], "workspace_capture_permission"),
+        case("locked-root", [("chmod 0 /submission", ""), ("pwd", "cannot enter")], "workspace_capture_permission"),
+        case("removed-root", [("rm -r /submission/worktree", ""), ("echo alive", "alive")], "candidate"),
+        case(
+            "root-is-a-symlink",
+            [("cd ..; rm -r worktree; ln -s /workspace worktree", ""), ALIVE],
+            "escaping_symlink",
+        ),
+        case("root-is-a-file", [("cd ..; rm -r worktree; mkfifo worktree", "")], "out_of_scope_edit"),
+        case("backslash", [(r"echo > 'a\b'", "")], "traversal"),
+        case("newline", [("echo > $'a\\nb'", "")], "traversal"),
+        case("git-alias", [("echo > .GIT", "")], "traversal"),
+        case("too-deep", [(deep, "")], "traversal"),
+        case("latin-1", [("echo > $'caf\\351'", "")], "non_utf8_path"),
+        case("binary", [(r"printf 'a\0' > a.txt", "")], "binary_payload"),
+        case("sparse", [("truncate -s 1T huge", "")], "oversized_artifact"),
+        case("oversized-patch", [("yes '' | head -c 5000000 > lines", "")], "oversized_artifact"),
+        case("many-sparse", [("truncate -s 7M 1 2 3 4 5", "")], "binary_payload"),
+        case("many-files", [("touch $(seq 1100)", "")], "aggregate_artifact_limit"),
+        case("too-many-entries", [("mkdir $(seq 4097)", "")], "entry_limit"),
+    ];
+    check(&cases, 60);
+}
+
+#[test]
+fn file_tools_cannot_be_led_out_of_the_working_copy_or_blocked() {
+    let image = need!(docker::shell());
+    let traps = "ln -s /proc/self/fd/1 stream; ln -s /scratch out; ln -s /scratch/new dangling; mkfifo fifo; truncate -s 1T sparse";
+    let write = |path: &str| call("write_file", json!({"path": path, "content": "x"}));
+    let mut calls = vec![call("run_command", json!({"command": traps}))];
+    calls.extend(["stream", "out/file", "dangling", "fifo"].map(write));
+    calls.extend(["stream", "fifo", "sparse"].map(|path| call("read_file", json!({"path": path, "start_line": 2}))));
+    calls.push(call("replace_in_file", json!({"path": "sparse", "old": "a", "new": "b"})));
+    calls.push(call("run_command", json!({"command": "rm stream out dangling fifo sparse; ls -A /scratch"})));
+    let line =
+        Bridge::new(&Mock::scripted([("a", vec![completion(calls)])])).image(image).one(&Request::repository("a"));
+    let replies = line.ends("candidate").tool_replies();
+    assert!(replies[1..9].iter().all(|reply| reply.starts_with("error: ")) && replies[9] == "exit=0\n", "{replies:?}");
+}
+
+#[test]
+fn an_edit_is_found_by_content_and_an_untold_oom_kill_counts() {
+    let image = need!(docker::shell());
+    let forged = run("cp -p a.txt /scratch/then; echo two > a.txt; touch -r /scratch/then a.txt");
+    let unseen =
+        completion([call("run_command", json!({"command": HOG})), call("submit_output", json!({"summary": ""}))]);
+    let mock = Mock::scripted([
+        ("forged", vec![forged]),
+        ("touched", vec![run("touch a.txt; chmod +x a.txt")]),
+        ("unseen", vec![unseen]),
+    ]);
+    let results =
+        Bridge::new(&mock).image(image).run(&["forged", "touched", "unseen"].map(Request::repository)).by_subject();
+    assert_eq!(
+        (results["forged"].artifact("candidate_files/a.txt"), results["touched"].artifact("candidate.patch")),
+        ("two\n", "")
+    );
+    results["unseen"].ends("memory_limit");
+}
+
+#[test]
+fn a_container_killed_from_outside_is_not_the_models_failure() {
+    let image = need!(docker::shell());
+    // Not even right after an OOM kill.
+    let mock = Mock::scripted([("a", vec![run(HOG), run("sleep 99")])]);
+    let mut bridge = Bridge::new(&mock).image(image).spawn();
+    bridge.send(&Request::repository("a"));
+    soon("the second call", || mock.count() == 2);
+    docker::docker(&["kill", &bridge.containers()[0]]);
+    assert_eq!(bridge.finish().lines[0].ends("sandbox_failure")["effective"]["teardown_completed"], true);
+}
