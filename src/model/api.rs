@@ -121,6 +121,11 @@ impl Api {
         };
         body["model"] = route.model.as_str().into();
         body[cap_field] = max_output_tokens.into();
+        // llama.cpp ignores a choice by name. With one tool, this says the same.
+        let has_one_tool = body["tools"].as_array().is_some_and(|tools| tools.len() == 1);
+        if route.kind == Kind::OpenAi && has_one_tool && body["tool_choice"]["type"] == "function" {
+            body["tool_choice"] = "required".into();
+        }
         if route.kind == Kind::OpenRouter {
             body["provider"] = json!({
                 "only": [route.provider],

@@ -17,6 +17,8 @@ const TOOL_CALL_KEYS: &str = "id type index function";
 /// How OpenRouter, vLLM, llama.cpp, Anthropic and OpenAI word a prompt that is too long.
 const OVERFLOW_PHRASES: [&str; 5] =
     ["maximum context length", "context size", "prompt is too long", "input is too long", "context window"];
+/// How llama.cpp words output of the model's that it cannot parse.
+const UNPARSABLE_OUTPUT: &str = "Failed to parse input at pos";
 
 pub struct Verdict {
     pub tokens: Tokens,
@@ -34,7 +36,7 @@ pub fn judge(api: Api, route: &Route, answer: &Answer) -> Verdict {
         Answer::Broken { fault, why } => (false, Value::Null, Err(fault.because(why))),
         Answer::Http { status, body: text } => {
             let body = serde_json::from_str(text).unwrap_or(Value::Null);
-            let response = if *status == 200 { Ok(()) } else { Err(refusal(*status, &body, text)) };
+            let response = if *status == 200 { Ok(()) } else { Err(refusal(route, *status, &body, text)) };
             // No tokens were made, unless the request timed out on the way.
             ((400..500).contains(status) && *status != 408, body, response)
         }
@@ -72,11 +74,14 @@ fn cost(usage: &Value) -> Option<Decimal> {
     }
 }
 
-fn refusal(status: u16, body: &Value, text: &str) -> Stop {
+fn refusal(route: &Route, status: u16, body: &Value, text: &str) -> Stop {
     let message = error_message(&body["error"]).unwrap_or_else(|| text.trim().chars().take(300).collect());
     let hint = match status {
         300..400 => return ProviderResponse.because(format!("HTTP {status}: the guard follows no redirect")),
         400 if is_overflow(text) => return GaveUp::ConversationLimit.into(),
+        500 if route.kind == Kind::OpenAi && message.starts_with(UNPARSABLE_OUTPUT) => {
+            return GaveUp::InvalidToolCall.into();
+        }
         401 => "; check the API key",
         402 => "; the account is out of credit, or has too many calls in flight",
         404 => "; the model may be retired, or no endpoint meets the route's provider, prices and data policy",
@@ -191,4 +196,24 @@ fn check_keys(api: Api, route: &Route, body: &Value) -> Result<(), Stop> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn output_that_llama_cpp_cannot_parse_is_the_models_failure() {
+        let blames_model = |kind: &str, message: &str| {
+            let route = json!({"endpoint": "http://127.0.0.1/v1", "model": "m", "provider": "p", "kind": kind});
+            let route = serde_json::from_value(route).expect("the route is well formed");
+            let answer = Answer::Http { status: 500, body: json!({"error": {"message": message}}).to_string() };
+            matches!(judge(Api::Chat, &route, &answer).response, Err(Stop::GaveUp(GaveUp::InvalidToolCall)))
+        };
+        assert!(blames_model("openai", "Failed to parse input at pos 22: ?"));
+        assert!(!blames_model("openai", "Compute error."));
+        assert!(!blames_model("openrouter", "Failed to parse input at pos 22: ?"));
+    }
 }

@@ -171,8 +171,43 @@ fn clean_tool_choice(body: &mut Value, history: &str, note: &mut impl FnMut(&str
     let name = choice.as_str().unwrap_or(kind(choice));
     let is_known = is_listed("auto none required any tool function custom", name);
     let has_tools = lists_tools(body) || body[history].as_array().is_some_and(|items| items.iter().any(lists_tools));
-    if !choice.is_null() && !(is_known && has_tools) {
+    if !(choice.is_null() || (is_known && has_tools)) {
         note("tool_choice", name);
         body.as_object_mut().map(|fields| fields.shift_remove("tool_choice"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cleaned(api: Api, request: &Value) -> Cleaned {
+        clean(api, request.to_string().as_bytes(), 100).expect("the request is well formed")
+    }
+
+    #[test]
+    fn tools_inside_the_conversation_lose_only_those_of_the_server() {
+        let own = json!({"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "exec"}]});
+        let search = json!({"type": "tool_search", "execution": "client"});
+        let request = |kind, tools| json!({"input": [{"type": kind, "role": "developer", "tools": tools}], "tool_choice": "auto"});
+        for kind in ["additional_tools", "tool_search_output"] {
+            let offered = json!([own, {"type": "web_search"}, search, {"type": "tool_search"}]);
+            let Cleaned { body, removed, .. } = cleaned(Api::Responses, &request(kind, offered));
+            assert_eq!(body, request(kind, json!([own, search])));
+            assert_eq!(removed, ["tool web_search", "tool tool_search"]);
+        }
+    }
+
+    #[test]
+    fn only_the_agents_own_tools_can_be_added_in_mid_conversation() {
+        let is_kept = |tool: Value| {
+            let request =
+                json!({"messages": [{"role": "system", "content": [{"type": "tool_addition", "tool": tool}]}]});
+            cleaned(Api::Messages, &request).body == request
+        };
+        assert!(is_kept(json!({"type": "tool_reference", "name": "Edit"})));
+        assert!(is_kept(json!({"type": "tool_definition", "definition": {"name": "Edit"}})));
+        assert!(!is_kept(json!({"type": "tool_definition", "definition": {"type": "web_search_20250305"}})));
+        assert!(!is_kept(json!({"type": "mcp_toolset_reference", "server_name": "remote"})));
     }
 }
