@@ -36,6 +36,8 @@ const CODEX_CONFIG: &str = r#"model_provider = "pier"
 model = {quoted model}
 # A login shell would replace the image's PATH.
 allow_login_shell = false
+# Without a network, Codex would wait five seconds for these at exit.
+analytics.enabled = false
 
 [model_providers.pier]
 name = "pier-bridge relay"
