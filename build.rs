@@ -6,7 +6,6 @@ use std::env;
 use std::path::PathBuf;
 use std::process::Command;
 
-#[expect(clippy::print_stdout, reason = "that is how a build script talks to cargo")]
 fn main() {
     println!("cargo::rerun-if-changed=src/guest");
     println!("cargo::rerun-if-changed=Cargo.lock");

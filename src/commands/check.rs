@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 
 use super::Failed;
-use crate::contract::{CheckOutcome, CheckedLine, Line};
+use crate::contract::{CheckOutcome, CheckedLine, Line, Refused};
 use crate::model::Routes;
 use crate::serve::{Cells, Framed, Lines, write_line};
 use crate::trial;
@@ -17,15 +17,20 @@ pub fn run(routes: &Routes) -> Result<ExitCode> {
         let Framed { number, line, .. } = framed.context("cannot read stdin").context(Failed)?;
         let checked = match line {
             Line::Cancel(_) => continue,
-            Line::Refused(refused) => refused.at(number),
+            Line::Refused(refused) => Err(refused),
             Line::Request(request) => {
-                let verdict = trial::check(routes, &request).and_then(|_| cells.check_unused(&request.cell));
-                let outcome = verdict.map_or_else(CheckOutcome::Rejected, |()| {
-                    cells.use_up(&request.cell);
-                    CheckOutcome::Accepted
-                });
-                CheckedLine { cell_id: Some(request.cell.to_string()), line: number, outcome }
+                match trial::check(routes, &request).and_then(|_| cells.check_unused(&request.cell)) {
+                    Ok(()) => {
+                        cells.use_up(&request.cell);
+                        Ok(request.cell)
+                    }
+                    Err(rejection) => Err(Refused { cell_id: Some(request.cell.to_string()), rejection }),
+                }
             }
+        };
+        let checked = match checked {
+            Ok(cell) => CheckedLine { cell_id: Some(cell.to_string()), line: number, outcome: CheckOutcome::Accepted },
+            Err(refused) => routes.without_keys(refused).at(number),
         };
         any_rejected |= matches!(checked.outcome, CheckOutcome::Rejected(_));
         write_line(&checked).context("cannot write to stdout").context(Failed)?;

@@ -1,60 +1,84 @@
 //! Reads a directory for `seal`, and says on stderr what it skips.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::fs::{self, FileType};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use ignore::{DirEntry, WalkBuilder};
+use ignore::WalkBuilder;
 
 use crate::contract::{INSTRUCTION, MAX_FILES, MAX_LINE_BYTES, SafePath, WITHHELD_SEGMENTS};
 
 /// Templates hold no secrets, and tests often need them.
 const ENV_TEMPLATES: [&str; 4] = [".example", ".sample", ".template", ".dist"];
+const MAX_NAMED_IGNORED: usize = 10;
 
 /// The files by their path in the package.
 pub fn read(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
-    ensure!(std::fs::metadata(root)?.is_dir(), "it is not a directory");
-    let mut walk = WalkBuilder::new(root);
-    // Only what a fresh clone would have too: rules from outside the repository would make the digest differ by machine.
-    walk.hidden(false).ignore(false).git_global(false).require_git(is_in_git(root)).parents(is_in_git(root));
-    let skipped = Arc::new(Mutex::new(BTreeMap::new()));
-    let (noted, prefix) = (skipped.clone(), root.to_owned());
-    walk.filter_entry(move |entry| {
-        let path = entry.path().strip_prefix(&prefix).unwrap_or(entry.path());
-        let Some(why) = reason_to_skip(entry, path) else { return true };
-        noted.lock().unwrap_or_else(PoisonError::into_inner).insert(path.to_owned(), why);
-        false
-    });
-
-    let (mut files, mut bytes) = (BTreeMap::new(), 0);
-    for entry in walk.build() {
-        let entry = entry?;
-        if entry.depth() == 0 || entry.file_type().is_some_and(|kind| kind.is_dir()) {
-            continue;
+    let root = root.canonicalize()?;
+    ensure!(root.is_dir(), "it is not a directory");
+    let wanted = not_ignored(&root)?;
+    let (mut files, mut bytes, mut ignored) = (BTreeMap::new(), 0, Vec::new());
+    let mut unread = vec![root.clone()];
+    while let Some(directory) = unread.pop() {
+        let mut entries = fs::read_dir(&directory)?.collect::<Result<Vec<_>, _>>()?;
+        entries.sort_by_cached_key(fs::DirEntry::file_name);
+        for entry in entries {
+            let (full_path, kind) = (entry.path(), entry.file_type()?);
+            let path = full_path.strip_prefix(&root)?;
+            let name = path.to_string_lossy().into_owned();
+            if entry.file_name() == ".git" {
+                continue;
+            } else if !wanted.contains(&full_path) {
+                ignored.push(name);
+            } else if let Some(why) = reason_to_skip(path, kind) {
+                log::info!("skipped {name}: {why}");
+            } else if kind.is_dir() {
+                unread.push(full_path);
+            } else {
+                bytes += entry.metadata()?.len();
+                ensure!(bytes < MAX_LINE_BYTES as u64, "it is over 256 MiB at {name}; list large files in .gitignore");
+                ensure!(files.len() + 1 < MAX_FILES, "it has {MAX_FILES} files or more; list some in .gitignore");
+                files.insert(format!("workspace/{name}"), fs::read(&full_path).context(name)?);
+            }
         }
-        let path = entry.path().strip_prefix(root)?.to_string_lossy().into_owned();
-        bytes += entry.metadata()?.len();
-        ensure!(bytes < MAX_LINE_BYTES as u64, "it is over 256 MiB at {path}; list large files in .gitignore");
-        ensure!(files.len() + 1 < MAX_FILES, "it has {MAX_FILES} files or more; list some in .gitignore");
-        files.insert(format!("workspace/{path}"), std::fs::read(entry.path()).with_context(|| path.clone())?);
     }
-    for (path, why) in skipped.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-        log::info!("skipped {}: {why}", path.display());
+    if !ignored.is_empty() {
+        let more = ignored.len().checked_sub(MAX_NAMED_IGNORED + 1).map(|more| format!(" and {} more", more + 1));
+        ignored.truncate(MAX_NAMED_IGNORED);
+        log::info!("skipped by .gitignore: {}{}", ignored.join(", "), more.unwrap_or_default());
     }
     Ok(files)
 }
 
-fn is_in_git(root: &Path) -> bool {
-    root.canonicalize().is_ok_and(|root| root.ancestors().any(|directory| directory.join(".git").exists()))
+/// The files and directories that git would not ignore.
+fn not_ignored(root: &Path) -> Result<HashSet<PathBuf>> {
+    let in_git = root.ancestors().any(|directory| directory.join(".git").exists());
+    let mut walk = WalkBuilder::new(root);
+    walk.hidden(false).ignore(false).git_global(in_git).require_git(in_git).parents(in_git);
+    walk.filter_entry(|entry| entry.file_name() != ".git");
+    let entries = walk.build().take(10 * MAX_FILES).map(|entry| Ok(entry?.into_path()));
+    let mut paths = entries.collect::<Result<HashSet<_>>>()?;
+    ensure!(paths.len() < 10 * MAX_FILES, "it has far more than {MAX_FILES} files; list some in .gitignore");
+
+    // Git never ignores a file that it tracks. A repository's own `fsmonitor` would be a program of its choosing.
+    let mut git = Command::new("git");
+    git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
+    let tracked = in_git.then(|| git.current_dir(root).output().ok()).flatten().map(|output| output.stdout);
+    for path in tracked.unwrap_or_default().split(|byte| *byte == 0) {
+        paths.extend(root.join(OsStr::from_bytes(path)).ancestors().map(Path::to_owned));
+    }
+    Ok(paths)
 }
 
-fn reason_to_skip(entry: &DirEntry, path: &Path) -> Option<String> {
-    let (kind, name) = (entry.file_type()?, entry.file_name().to_string_lossy());
-    let is_env = (name == ".env" || name == ".envrc" || name.starts_with(".env.") || name.ends_with(".env"))
+fn reason_to_skip(path: &Path, kind: FileType) -> Option<String> {
+    let name = path.file_name()?.to_string_lossy();
+    let is_env = (name == ".envrc" || name.starts_with(".env.") || name.ends_with(".env"))
         && !ENV_TEMPLATES.iter().any(|template| name.ends_with(template));
     let why = match path.to_str() {
-        _ if name == ".git" => "git's own data",
         _ if kind.is_symlink() => "a symlink",
         _ if !kind.is_file() && !kind.is_dir() => "a special file",
         _ if is_env && (kind.is_file() || name == ".env") => "it can hold secrets",

@@ -38,6 +38,13 @@ pub struct Report {
     pub facts: serde_json::Map<String, Value>,
 }
 
+impl Report {
+    /// The name of a command agent's log directory.
+    pub(super) fn session(&self) -> Option<&str> {
+        self.facts.get("session")?.as_str()
+    }
+}
+
 /// A bound result returns every file, so a package can be too large before the agent has changed anything.
 pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
     if request.exchange.is_none() {
@@ -77,8 +84,9 @@ pub fn seal(request: &Request, report: &Report) -> TrialResult {
     trajectory["format"] = FORMAT.into();
     let sacrifices = [Text("messages"), Items("events", 0), Items("messages", 0), Items("responses", 0)];
     bundle.add(known("trajectory.json"), json_to_fit(trajectory, bundle.room(2 * share), "cut", &sacrifices));
-    let transcript =
-        atif::transcript(&report.trajectory, &request.cell.trial_name(), &report.agent_name, &request.route.model);
+    let session = report.session().map(|session| format!("/{session}")).unwrap_or_default();
+    let session_id = request.cell.trial_name() + &session;
+    let transcript = atif::transcript(&report.trajectory, &session_id, &report.agent_name, &request.route.model);
     bundle.add(
         known("transcript.json"),
         json_to_fit(transcript, bundle.room(share), "notes", &[Text("steps"), Items("steps", 1)]),

@@ -65,7 +65,7 @@ impl Store {
         self.ledger.spent_before
     }
 
-    /// Set once a write has failed. Nothing more may be spent after that.
+    /// Set once a write has failed. No new trial may start after that.
     pub fn failure(&self) -> Option<&str> {
         self.failure.get().map(String::as_str)
     }
@@ -126,7 +126,7 @@ impl Store {
     fn watch<T>(&self, result: io::Result<T>) -> Result<T, String> {
         result.map_err(|error| {
             let announce = || {
-                log::error!("cannot write to {}: {error}; no new trial or call starts", self.root.display());
+                log::error!("cannot write to {}: {error}; no new trial starts", self.root.display());
                 format!("--output-dir cannot be written: {error}")
             };
             self.failure.get_or_init(announce).clone()
@@ -165,7 +165,7 @@ impl Attempt {
     }
 
     fn write(&self, request: &Request, report: &Report, result: &TrialResult) -> io::Result<()> {
-        let session = report.facts.get("session").and_then(Value::as_str).map(|session| format!("exec/{session}/"));
+        let session = report.session().map(|session| format!("exec/{session}/"));
         for (path, content) in &report.logs {
             if session.as_ref().is_some_and(|session| path.starts_with(session)) {
                 write_copy(&self.trial.join("agent").join(&**path), content)?;

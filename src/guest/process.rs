@@ -170,6 +170,7 @@ impl Child {
     pub fn kill_tree(&self) {
         // Nothing can fork its way past the walk while everything is stopped.
         signal(-1, libc::SIGSTOP);
+        let mut killed = Vec::new();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok()) {
             let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
@@ -177,7 +178,16 @@ impl Child {
             let read = unsafe { libc::prlimit(pid, libc::RLIMIT_LOCKS, std::ptr::null(), &mut limit) };
             if read == 0 && limit.rlim_max <= self.mark {
                 signal(pid, libc::SIGKILL);
+                killed.push(pid);
             }
+        }
+        // Until they are reaped, they still count against the pids limit.
+        for _ in 0..1000 {
+            while wait(libc::WNOHANG).is_some() {}
+            if !killed.iter().any(|pid| Path::new(&format!("/proc/{pid}")).exists()) {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
         }
         signal(-1, libc::SIGCONT);
     }

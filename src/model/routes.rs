@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use super::transport::Key;
-use crate::contract::{Rejection, RejectionCause, RouteName};
+use crate::contract::{Refused, Rejection, RejectionCause, RouteName};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -103,6 +103,13 @@ impl Routes {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Route>> {
         self.0.iter()
+    }
+
+    /// A rejection quotes the request, which can hold a key by mistake.
+    pub fn without_keys(&self, Refused { cell_id, rejection }: Refused) -> Refused {
+        let keys: Vec<_> = self.iter().filter_map(|route| route.key().ok().flatten()).collect();
+        let redact = |text| keys.iter().fold(text, |text, key| key.redact(text, false));
+        Refused { cell_id: cell_id.map(redact), rejection: rejection.cause.because(redact(rejection.detail)) }
     }
 
     pub fn find(&self, name: &RouteName) -> Result<Arc<Route>, Rejection> {

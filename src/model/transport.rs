@@ -33,7 +33,7 @@ impl Key {
     }
 
     /// A provider can echo the key. In an error, where nothing else depends on the text, even a short one goes.
-    fn redact(&self, text: String, is_error: bool) -> String {
+    pub fn redact(&self, text: String, is_error: bool) -> String {
         let key = self.0.expose_secret();
         if key.len() < MIN_SECRET_BYTES && !is_error {
             return text;

@@ -54,9 +54,13 @@ impl Base {
         archive.directory("inbox", 0o700);
         archive.directory("inbox/workspace", 0o700);
 
-        let name = spec::fresh_name("pier-bridge-loader");
+        let name = format!("{}-loader", self.volume);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        engine.call(docker.create_container(Some(options), spec::loader(engine))).await?;
+        match engine.call(docker.create_container(Some(options), spec::loader(engine))).await {
+            // An earlier try got this far.
+            Err(error) if status(&error) == Some(409) => {}
+            created => drop(created?),
+        }
         let options = UploadToContainerOptions { path: spec::BASE.into(), ..Default::default() };
         let body = bollard::body_full(archive.finish());
         let uploaded = engine.call(docker.upload_to_container(&name, Some(options), body)).await;

@@ -135,10 +135,12 @@ pub(super) fn status(error: &anyhow::Error) -> Option<u16> {
     }
 }
 
+type Connection = Result<Arc<Engine>, String>;
+
 /// Connects at the first need, and again for later lines if that failed.
 pub struct LazyEngine {
     image: Option<String>,
-    last_try: Mutex<Option<(Instant, Result<Arc<Engine>, String>)>>,
+    last_try: Mutex<Option<(Instant, Connection)>>,
 }
 
 impl LazyEngine {
@@ -147,7 +149,7 @@ impl LazyEngine {
     }
 
     /// A failure also answers everything that was already waiting, so that a batch does not time out line by line.
-    pub async fn get(&self, waiting_since: Instant) -> Result<Arc<Engine>, String> {
+    pub async fn get(&self, waiting_since: Instant) -> Connection {
         let mut last_try = self.last_try.lock().await;
         if let Some((ended, result)) = &*last_try
             && (result.is_ok() || *ended > waiting_since)

@@ -64,12 +64,14 @@ impl Life {
             Created::Yes => remove(&engine, &name).await.map_err(|error| format!("{error:#}")),
             Created::Perhaps => Err("the Docker engine never said whether it created the container".into()),
         };
-        let mut confirmed = removal.is_ok();
+        // A create that was held up can still arrive after the engine has denied that the container exists.
+        let mut confirmations_wanted =
+            if matches!(created, Created::Perhaps) { 20 } else { u32::from(removal.is_err()) };
         removed.send_replace(Some(removal));
         drop((room, awaited_at_exit));
-        while !confirmed {
+        while confirmations_wanted > 0 {
             sleep(Duration::from_secs(3)).await;
-            confirmed = remove(&engine, &name).await.is_ok();
+            confirmations_wanted -= u32::from(remove(&engine, &name).await.is_ok());
         }
     }
 

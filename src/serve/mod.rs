@@ -69,9 +69,10 @@ async fn dispatch(
 ) {
     let Item { line, read_at, checked, read_ahead } = item;
     let mut ticket = Ticket { sequence, read_ahead: Some(read_ahead) };
+    let reject = |refused| Answer::Rejected(bridge.models.routes.without_keys(refused).at(line));
     let Checked { request, route, cancel, registration } = match checked {
         Ok(checked) => checked,
-        Err(refused) => return writer.send(ticket, Answer::Rejected(refused.at(line))),
+        Err(refused) => return writer.send(ticket, reject(refused)),
     };
     let cell = request.cell.clone();
     let admitted = match cells.check_unused(&cell) {
@@ -82,7 +83,7 @@ async fn dispatch(
         Ok(admitted) => admitted,
         Err(rejection) => {
             let refused = Refused { cell_id: Some(cell.to_string()), rejection };
-            return writer.send(ticket, Answer::Rejected(refused.at(line)));
+            return writer.send(ticket, reject(refused));
         }
     };
     cells.use_up(&cell);

@@ -51,7 +51,7 @@ pub struct Progress {
     counts: Arc<Mutex<Counts>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Counts {
     first_line: Option<Instant>,
     read: u64,
@@ -141,7 +141,8 @@ impl Progress {
 
     pub fn finish(&self) {
         STATUS.finish_and_clear();
-        let counts = std::mem::take(&mut *self.counts());
+        // A copy, since logging redraws the status line, which reads the counts.
+        let counts = self.counts().clone();
         let Some(started) = counts.first_line.filter(|_| std::io::stderr().is_terminal()) else { return };
         let stored = if counts.stored > 0 { format!(" ({} from --output-dir)", counts.stored) } else { String::new() };
         let (seconds, spent) = (started.elapsed().as_secs_f64(), self.budget.spent().normalize());
@@ -150,7 +151,6 @@ impl Progress {
             counts.written
         );
         counts.outcomes.iter().for_each(|(label, count)| log::info!("{count:>6} {label}"));
-        *self.counts() = counts;
     }
 }
 

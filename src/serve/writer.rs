@@ -30,9 +30,11 @@ pub struct Ticket {
     pub read_ahead: Option<Share>,
 }
 
+type Due = (Ticket, Answer);
+
 #[derive(Clone)]
 pub struct Writer {
-    due: mpsc::Sender<(Ticket, Answer)>,
+    due: mpsc::Sender<Due>,
     backlog: Arc<Backlog>,
 }
 
@@ -44,7 +46,7 @@ struct Backlog {
 #[derive(Default)]
 struct State {
     /// With `--keep-order`: the next line to write, and the later ones that are ready.
-    order: Option<(u64, BTreeMap<u64, (Ticket, Answer)>)>,
+    order: Option<(u64, BTreeMap<u64, Due>)>,
     due_results: usize,
     held_bytes: usize,
 }

@@ -15,6 +15,7 @@ pub use admission::{Admitted, Bridge, Settings, check};
 pub use cancel::Cancel;
 use futures_util::FutureExt;
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use self::capture::Capture;
 use crate::agent::{self, Agent, Console, Notes, Session};
@@ -69,7 +70,7 @@ impl Trial {
             Err(why) => return self.never_started(Stop::Exception("output_directory", why)),
         };
         // Boxed, so that the thousands of trials that wait above stay small.
-        let report = Box::pin(self.attend(engine, room, &record, &cancel, console)).await;
+        let (report, _job) = Box::pin(self.attend(engine, room, &record, &cancel, console)).await;
         let finish = tokio::task::spawn_blocking(move || {
             let result = seal_or_own_up(&self.request, &report);
             record.attempt.iter().for_each(|attempt| attempt.finish(&self.request, &report, &result));
@@ -81,11 +82,11 @@ impl Trial {
     async fn attend(
         &self,
         engine: Arc<Engine>,
-        room: Vec<tokio::sync::OwnedSemaphorePermit>,
+        room: Vec<OwnedSemaphorePermit>,
         record: &Arc<Record>,
         cancel: &Cancel,
         console: Option<Console>,
-    ) -> Report {
+    ) -> (Report, Option<OwnedSemaphorePermit>) {
         let (request, models) = (&self.request, &self.bridge.models);
         let clock = Arc::new(Clock::new(request.limits.timeout()));
         let sandbox = Sandbox::start(engine, request.clone(), clock.clone(), room);
@@ -100,7 +101,10 @@ impl Trial {
             // The sandbox is made ready while the trial still waits for a job.
             let turn = async { Ok(self.bridge.slots.job().await) };
             let ready = async { tokio::try_join!(self.prepare(&agent, &mut story), turn) };
-            job = Some(cancel.token.run_until_cancelled(ready).await.ok_or(Stop::Cancelled)??.1);
+            job = cancel.token.run_until_cancelled(ready).await.ok_or(Stop::Cancelled)??.1;
+            if let Some(why) = self.bridge.store.as_ref().and_then(|store| store.failure()) {
+                return Err(Stop::Exception("output_directory", why.into()));
+            }
             clock.start();
             self.work(&agent, &clock, cancel, console, &mut story).await;
             Ok(())
@@ -111,11 +115,12 @@ impl Trial {
 
         let settle = async {
             let late_fault = model.settle().await;
-            drop(job);
+            // The next trial need not wait for this one's teardown, unless it has to know that this one was stored.
+            job.take_if(|_| record.attempt.is_none());
             late_fault
         };
         (story.late_fault, story.removal) = tokio::join!(settle, cancel.within_grace(1.0, sandbox.remove()));
-        self.report(story, &agent)
+        (self.report(story, &agent), job)
     }
 
     async fn prepare(&self, agent: &Agent<'_>, story: &mut Story) -> Result<(), Stop> {

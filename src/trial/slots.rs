@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::contract::Limits;
 use crate::sandbox::Engine;
@@ -11,7 +11,7 @@ use crate::sandbox::Engine;
 const SPARE_SANDBOXES: usize = 3;
 
 pub struct Slots {
-    jobs: Semaphore,
+    jobs: Arc<Semaphore>,
     sandboxes: Arc<Semaphore>,
     queue: Mutex<()>,
     /// True while the reader of stdout lags, so that no more is paid for than it takes.
@@ -21,7 +21,7 @@ pub struct Slots {
 impl Slots {
     pub fn new(jobs: usize) -> Self {
         Self {
-            jobs: Semaphore::new(jobs),
+            jobs: Arc::new(Semaphore::new(jobs)),
             sandboxes: Arc::new(Semaphore::new(jobs + SPARE_SANDBOXES)),
             queue: Mutex::new(()),
             congested: watch::Sender::new(false),
@@ -41,7 +41,7 @@ impl Slots {
         let _ = self.congested.subscribe().wait_for(|congested| !congested).await;
     }
 
-    pub async fn job(&self) -> Option<SemaphorePermit<'_>> {
-        self.jobs.acquire().await.ok()
+    pub async fn job(&self) -> Option<OwnedSemaphorePermit> {
+        self.jobs.clone().acquire_owned().await.ok()
     }
 }

@@ -125,7 +125,7 @@ fn a_signal_cancels_everything_and_writes_the_results_within_5_s() {
         soon("the jobs are busy", || mock.count() == 3);
         let (_open, started) = (bridge.take_stdin(), Instant::now());
         bridge.signal(signal);
-        (0..50).for_each(|_| drop(bridge.next().ends("cancelled")));
+        assert!((0..50).all(|_| bridge.next().ending() == "cancelled"));
         assert!(started.elapsed() < Duration::from_secs(5));
         assert_eq!((bridge.finish().code, mock.count()), (Some(code), 3));
     }

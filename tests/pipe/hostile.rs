@@ -16,6 +16,9 @@ fn case<const N: usize>(name: &'static str, steps: [(&str, &'static str); N], en
 const ALIVE: (&str, &str) = ("echo alive", "exit=0\nalive\n");
 const COUNT_SLEEPS: &str = "echo sleeping: $(cat /proc/[0-9]*/comm 2>/dev/null | grep -c sleep)";
 const HOG: &str = "head -c 400M /dev/zero | tail";
+/// Whom the OOM killer picks is up to the kernel.
+const ANY_SCORED: &str = "";
+const FILL: &str = "for d in /tmp /scratch /dev/shm /logs/agent; do yes > $d/x; done";
 
 fn check(cases: &[Case], command_timeout_s: u32) {
     let image = need!(docker::shell());
@@ -28,7 +31,9 @@ fn check(cases: &[Case], command_timeout_s: u32) {
     let requests: Vec<_> = cases.iter().map(|case| Request::new(case.name).set("agent", options.clone())).collect();
     let results = Bridge::new(&mock).image(image).args(["--jobs", "3"]).run(&requests).by_subject();
     for Case { name, steps, ending } in cases {
-        let replies = results[*name].ends(ending).tool_replies();
+        let line = if *ending == ANY_SCORED { &results[*name] } else { results[*name].ends(ending) };
+        assert_ne!(line["outcome"]["kind"], "infrastructure_failure", "{name}: {}", line.detail());
+        let replies = line.tool_replies();
         for (index, (command, expected)) in steps.iter().enumerate().filter(|(_, step)| !step.1.is_empty()) {
             let reply = &replies[index];
             assert!(reply.contains(expected) && reply.len() <= 32_768, "{name}: {command:.80}: {reply:.400}");
@@ -136,16 +141,11 @@ fn memory_and_storage() {
         case("full-scratch", [("yes > /scratch/big", "No space left")], "storage_exhausted"),
         case(
             "tmpfs-past-memory",
-            [
-                (
-                    "for d in /tmp /scratch /submission /dev/shm /logs/agent; do yes > $d/x; done; while :; do echo x; done",
-                    "",
-                ),
-                ("yes >> /logs/agent/x", ""),
-                ("yes >> /logs/agent/x", ""),
-            ],
-            "memory_limit",
+            [(&format!("yes | head -c 14M > /submission/x; {FILL}"), ""), (FILL, "")],
+            ANY_SCORED,
         ),
+        // Reading the large file back is what takes the guest itself over the limit.
+        case("guest-out-of-memory", [(&format!("yes | head -c 7M > large; {FILL}"), "out of memory")], "memory_limit"),
     ];
     check(&cases, 60);
 }

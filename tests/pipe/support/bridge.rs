@@ -187,7 +187,9 @@ impl Live {
     pub fn finish_unchecked(mut self) -> Finished {
         self.stdin = None;
         let mut stdout = String::new();
-        self.stdout.iter_mut().for_each(|pipe| drop(pipe.read_to_string(&mut stdout).unwrap()));
+        if let Some(pipe) = &mut self.stdout {
+            pipe.read_to_string(&mut stdout).unwrap();
+        }
         let (code, stderr) = (self.wait(), self.stderr.take().unwrap().join().unwrap());
         assert!(!stdout.contains(KEY) && !stderr.contains(KEY), "the key leaked");
         let whole_lines = stdout.split_inclusive('\n').filter(|line| line.starts_with('{') && line.ends_with('\n'));
