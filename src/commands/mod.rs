@@ -3,6 +3,7 @@
 mod capture;
 mod check;
 mod exec;
+mod export;
 mod qualify;
 mod repository;
 mod seal;
@@ -81,6 +82,11 @@ enum Command {
     Identity,
     /// Prove each sandbox promise on this engine, and print the inventory
     Qualify,
+    /// Write a Pier task directory and TrialConfig for each request line, starting from --image
+    Export {
+        /// Where they go
+        dir: PathBuf,
+    },
     /// Run a command in a request's sandbox, with this terminal attached
     Exec(exec::Arguments),
     /// Print the trajectory of a recorded agent session
@@ -125,6 +131,7 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }),
         Some(Command::Qualify) => block_on(async { qualify::run(options.engine().await?).await }),
+        Some(Command::Export { dir }) => export::run(&dir, options.image.as_deref(), &options.routes()?),
         Some(Command::Exec(arguments)) => block_on(exec::run(arguments, options.settings()?)),
         Some(Command::Capture(arguments)) => capture::run(&arguments),
         Some(Command::Janitor { owner }) => block_on(sandbox::janitor(&owner)).map(|()| ExitCode::SUCCESS),
