@@ -1,0 +1,116 @@
+"""Each interface at a tenth of a large input and at all of it. Ten times the work should take ten times as long."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import IMAGE, Bench, Rows, Run, source_tree, task
+
+NOTHING = Path("/dev/null")
+REPOSITORY = {"kind": "repository"}
+
+
+def turns(bench: Bench, count: int) -> Run:
+    return bench.serve([bench.request(0, task(count - 1, "seq 200"), {}, REPOSITORY | {"max_turns": count})])
+
+
+def files(bench: Bench, count: int) -> Run:
+    return bench.serve([bench.request(0, task(1, "echo >> pkg0/m0.py"), source_tree(count), REPOSITORY)])
+
+
+def rewritten(bench: Bench, kilobytes: int) -> Run:
+    """Shuffled, so that every line is on both sides and none is in its place: the worst case for a diff."""
+    text = "".join(f"line {number:034}\n" for number in range(kilobytes * 25))
+    request = bench.request(0, task(1, "shuf file -o file"), {"file": text}, REPOSITORY)
+    return bench.run(bench.write([request]), "--image", IMAGE)
+
+
+def artifacts(bench: Bench, kilobytes: int) -> Run:
+    script = f"for i in {{1..24}}; do seq 9999999 | head -c {kilobytes * 1000 // 32} > $CODEX_HOME/$i; done; "
+    script += f"for i in {{1..100}}; do seq 999999 | head -c {kilobytes * 1000 // 900} > $i; done"
+    request = bench.request(0, "Write.", {}, {"kind": "command", "argv": ["bash", "-c", script]})
+    return bench.serve([request], "--output-dir", bench.directory / f"artifacts-{kilobytes}")
+
+
+def resume(bench: Bench, count: int) -> Run:
+    """One real trial, stored again under each cell's name."""
+    out = bench.directory / f"resume-{count}"
+    request = bench.request(0, task(10), source_tree(20), REPOSITORY)
+    stored = bench.serve([request], "--output-dir", out).output.read_text()
+    for cell in range(1, count):
+        (trial := out / f"bench-a-w{cell}").mkdir()
+        shutil.copy(out / "bench-a-w0/cell.json", trial)
+        (trial / "trial-result.json").write_text(stored.replace("bench:a:w0", f"bench:a:w{cell}"))
+    run = bench.serve((request | {"cell_id": f"bench:a:w{cell}"} for cell in range(count)), "--output-dir", out)
+    assert not (out / "bench-a-w1/attempts").exists()
+    return run
+
+
+def replay(bench: Bench, megabytes: int) -> Run:
+    request = bench.request(0, task(19, "seq 2000"), source_tree(20), REPOSITORY)
+    line = bench.serve([request]).output.read_text()
+    recording = bench.directory / "recording.jsonl"
+    with recording.open("w") as lines:
+        lines.writelines(line.replace(":w0", f":w{cell}", 1) for cell in range(megabytes * 10**6 // len(line)))
+    return bench.serve([request], "--replay", recording)
+
+
+def seal(bench: Bench, count: int) -> Run:
+    root = bench.directory / f"seal-{count}"
+    for path, text in source_tree(count).items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+    run = bench.run(NOTHING, "seal", root, "--task=x", "--cell-id=a:b:w0", "--model=scripted", "--agent=repository")
+    assert len(next(run.results())["package"]) == count + 1
+    return run
+
+
+def check(bench: Bench, count: int) -> Run:
+    request = bench.request(0, task(), source_tree(20), {})
+    lines = bench.write(request | {"cell_id": f"bench:a:w{cell}"} for cell in range(count))
+    return bench.run(lines, "check").expect("accepted")
+
+
+def export(bench: Bench, count: int) -> Run:
+    out = bench.directory / f"exported-{count}"
+    run = bench.run(bench.write([bench.request(0, task(), source_tree(count), REPOSITORY)]), "export", out, "--image", IMAGE)
+    assert sum(1 for _ in out.rglob("m*.py")) == count
+    return run
+
+
+def capture(bench: Bench, sessions: int) -> Run:
+    out = bench.directory / f"sessions-{sessions}"
+    request = bench.write([bench.request(0, task(), {}, REPOSITORY)])
+    for program in ["bash"] + ["true"] * (sessions - 1):
+        bench.run(NOTHING, "exec", request, "--image", IMAGE, "--output-dir", out, "--", program, "-c", ":").expect()
+    run = bench.run(NOTHING, "capture", out / "bench-a-w0", "--agent", "bash")
+    assert json.loads(run.output.read_text())["agent"]["name"] == "bash"
+    return run
+
+
+WORK: list[tuple[str, Callable[[Bench, int], Run], int]] = [
+    ("A trial of 1,000 turns", turns, 1000),
+    ("A trial on 50,000 files, 100 MB", files, 50_000),
+    ("A trial that shuffles an 8 MB file", rewritten, 7900),
+    ("A trial with 32 MB of artifacts, stored", artifacts, 32_000),
+    ("Resuming 10,000 stored trials", resume, 10_000),
+    ("One trial replayed from a 1 GB file", replay, 1000),
+    ("`seal` of 50,000 files, 100 MB", seal, 50_000),
+    ("`check` of 10,000 lines, 450 MB", check, 10_000),
+    ("`export` of 50,000 files, 100 MB", export, 50_000),
+    ("`capture` of the first of 30 sessions", capture, 30),
+]
+
+
+def rows(bench: Bench) -> Rows:
+    def describe(run: Run) -> str:
+        return f"{run.seconds:.2f} s, {run.peak_mb:.0f} MB"
+
+    yield ["Work", "A tenth of it", "All of it"]
+    for name, work, size in WORK:
+        yield [name, describe(work(bench, size // 10)), describe(work(bench, size))]
+    for command in ("identity", "qualify"):
+        yield [f"`{command}`", "", describe(bench.run(NOTHING, command))]
+    request = bench.write([bench.request(0, task(), source_tree(20), REPOSITORY)])
+    yield ["`exec` of `true`", "", describe(bench.run(NOTHING, "exec", request, "--image", IMAGE, "--", "true").expect())]
