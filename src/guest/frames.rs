@@ -141,6 +141,7 @@ pub struct Observed {
     pub swapless: bool,
     pub pids: u64,
     pub has_shell: bool,
+    pub workspace_files: usize,
 }
 
 #[derive(Serialize, Deserialize)]

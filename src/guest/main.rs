@@ -100,7 +100,7 @@ impl Guest {
         match request {
             Request::Prepare { env, task_files } => {
                 let has_shell = self.processes.set_env(env);
-                stream.answer(id, worktree::create(&task_files).map(|()| observe::sandbox(has_shell)));
+                stream.answer(id, worktree::create(&task_files).map(|files| observe::sandbox(has_shell, files)));
             }
             Request::Run { program, timeout, keep } => {
                 if let Err(error) = self.commands.start(id, program, timeout, keep, &mut self.processes) {

@@ -5,7 +5,7 @@ use std::fs;
 use pier_bridge::frames::{Observed, Vitals, WORKSPACE};
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
 
-pub fn sandbox(has_shell: bool) -> Observed {
+pub fn sandbox(has_shell: bool, workspace_files: usize) -> Observed {
     let status = read("/proc/self/status");
     let memory_bytes = cgroup_number("memory.max", "memory/memory.limit_in_bytes").unwrap_or(0);
     Observed {
@@ -25,6 +25,7 @@ pub fn sandbox(has_shell: bool) -> Observed {
             || cgroup("memory/memory.memsw.limit_in_bytes").trim().parse() == Ok(memory_bytes),
         pids: cgroup_number("pids.max", "pids/pids.max").unwrap_or(0),
         has_shell,
+        workspace_files,
     }
 }
 

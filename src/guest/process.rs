@@ -57,6 +57,8 @@ impl Processes {
     pub fn set_env(&mut self, env: Vec<(String, String)>) -> bool {
         // Looked up first, so that neither the request's PATH nor the agent's files can replace it.
         self.shell = ["bash", "/bin/bash", "sh", "/bin/sh"].into_iter().find_map(|name| self.find(name));
+        // Without it, bash starts by looking for uid 1000 in the user database.
+        self.env.extend(self.shell.clone().map(|shell| ("SHELL".into(), shell.into())));
         self.env.extend(env.into_iter().map(|(name, value)| (name.into(), value.into())));
         self.shell.is_some()
     }

@@ -18,11 +18,12 @@ use crate::CHUNK_BYTES;
 
 const MAX_LISTED_BYTES: usize = 32 << 20;
 
-pub fn create(task_files: &[String]) -> io::Result<()> {
+/// Returns how many files the workspace has.
+pub fn create(task_files: &[String]) -> io::Result<usize> {
     std::fs::create_dir(WORKTREE)?;
     let (workspace, worktree) = (open_directory(CWD, WORKSPACE)?, open_directory(CWD, WORKTREE)?);
     let mut buffer = vec![0; CHUNK_BYTES];
-    let mut directories = Vec::new();
+    let (mut directories, mut files) = (Vec::new(), 0);
     let mut unread = vec![String::from(".")];
     while let Some(directory) = unread.pop() {
         let source = open_directory(&workspace, &directory)?;
@@ -35,7 +36,10 @@ pub fn create(task_files: &[String]) -> io::Result<()> {
                 mkdirat(&target, &name, Mode::from_raw_mode(0o755))?;
                 directories.push(path.clone());
                 unread.push(path);
-            } else if !task_files.contains(&path) {
+                continue;
+            }
+            files += 1;
+            if !task_files.contains(&path) {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
                 let mut copy = File::from(openat(&target, &name, flags, Mode::from_raw_mode(mode))?);
                 let mut original = open_file(&source, &name)?;
@@ -49,7 +53,7 @@ pub fn create(task_files: &[String]) -> io::Result<()> {
     for directory in directories.iter().rev() {
         let _ = rustix::fs::unlinkat(&worktree, directory, AtFlags::REMOVEDIR);
     }
-    Ok(())
+    Ok(files)
 }
 
 pub fn list(directories: &[String]) -> io::Result<Option<Vec<Listing>>> {

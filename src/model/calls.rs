@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::budget::Reservation;
-use super::guard::{Verdict, judge};
+use super::guard::{Verdict, blames_request, judge};
 use super::replay::Replay;
 use super::{Api, Budget, Models, Route, transport, usd};
 use crate::clock::Clock;
@@ -37,7 +37,7 @@ pub struct Reply {
     /// The call's index in the trajectory.
     pub call: usize,
     pub response: Result<Value, Stop>,
-    /// The status and body of a response that blames the request. The pin answers 404 to a parameter that it lacks.
+    /// The status and body of a response that blames the request.
     pub bad_request: Option<(u16, String)>,
 }
 
@@ -178,7 +178,7 @@ impl Model {
         let Verdict { tokens, cost, response } = judge(api, &self.route, &call.answer);
         reservations.into_iter().for_each(|reservation| reservation.settle(cost.unwrap_or(worst_case)));
         let bad_request = match &call.answer {
-            Answer::Http { status: status @ (400 | 404 | 413 | 422), body } => Some((*status, body.clone())),
+            Answer::Http { status, body } if blames_request(*status, body) => Some((*status, body.clone())),
             _ => None,
         };
         if let (true, None, Err(stop @ Stop::Fault(..))) = (call.late, &bad_request, &response) {

@@ -91,6 +91,12 @@ fn refusal(route: &Route, status: u16, body: &Value, text: &str) -> Stop {
     ProviderError.because(format!("HTTP {status}: {message}{hint}"))
 }
 
+/// A 404 is an outage or a retired model, unless it says that no endpoint supports something in the request.
+pub fn blames_request(status: u16, body: &str) -> bool {
+    let lacks_feature = ["found that support", "found that can handle"].iter().any(|phrase| body.contains(phrase));
+    matches!(status, 400 | 413 | 422) || (status == 404 && lacks_feature)
+}
+
 fn is_overflow(error: &str) -> bool {
     let error = error.to_lowercase();
     OVERFLOW_PHRASES.iter().any(|phrase| error.contains(phrase))

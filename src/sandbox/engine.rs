@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::base::Base;
+use super::delivery::Depot;
 use super::image::Image;
 use super::sweep::Keeper;
 use crate::contract::{MIB, Ref};
@@ -25,13 +25,14 @@ pub(super) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct Engine {
     pub(super) docker: Docker,
     pub(super) image: Image,
-    pub(super) base: Base,
+    pub(super) depot: Depot,
     pub(super) keeper: Keeper,
     pub(super) cgroup_v2: bool,
     /// Starting more containers at once than this only makes each of them slower.
     pub(super) launches: Semaphore,
     pub(super) removals: Semaphore,
-    pub(super) sandboxes: TaskTracker,
+    /// What has to end before the process does.
+    pub(super) chores: TaskTracker,
     pub version: String,
     pub cpus: u32,
     pub memory_mb: u32,
@@ -54,13 +55,13 @@ impl Engine {
         let memory_mb = (info.mem_total.unwrap_or(0) as u64 / MIB) as u32;
         Ok(Arc::new(Self {
             keeper: Keeper::new(docker.clone()),
-            base: Base::new(),
+            depot: Depot::new(),
             docker,
             image,
             cgroup_v2: info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2),
             launches: Semaphore::new(2 * cpus as usize + 2),
             removals: Semaphore::new(4 * cpus as usize + 4),
-            sandboxes: TaskTracker::new(),
+            chores: TaskTracker::new(),
             version: info.server_version.unwrap_or_default(),
             cpus,
             memory_mb,
@@ -83,9 +84,9 @@ impl Engine {
 
     /// Removes what this process still has in the engine. The janitor takes over whatever does not fit `patience`.
     pub async fn close(&self, patience: Duration) {
-        self.sandboxes.close();
+        self.chores.close();
         let tidy = async {
-            self.sandboxes.wait().await;
+            self.chores.wait().await;
             self.keeper.close().await;
         };
         let _ = timeout(patience, tidy).await;

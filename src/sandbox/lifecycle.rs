@@ -5,19 +5,17 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use bollard::container::AttachContainerResults;
-use bollard::query_parameters::{
-    AttachContainerOptions, CreateContainerOptions, EventsOptions, UploadToContainerOptions,
-};
-use futures_util::{StreamExt, stream};
-use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::time::{sleep, timeout};
+use bollard::query_parameters::{AttachContainerOptions, EventsOptions, WaitContainerOptions};
+use futures_util::StreamExt;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::engine::{Engine, UPLOAD_TIMEOUT, call_within, status, while_alive};
+use super::container::Container;
+use super::engine::{Engine, status, while_alive};
 use super::link::{Ending, Link, Outbox};
-use super::{Loss, archive, spec, sweep};
+use super::{Loss, Parcel, spec};
 use crate::clock::Clock;
 use crate::contract::Request;
 
@@ -29,94 +27,58 @@ pub struct Life {
     pub released: CancellationToken,
 }
 
-enum Created {
-    No,
-    /// The engine was asked and did not answer, so the container may still appear.
-    Perhaps,
-    Yes,
-}
-
 impl Life {
-    pub async fn run(
-        self,
-        outbox: Outbox,
-        removed: watch::Sender<Option<Result<(), String>>>,
-        room: Vec<OwnedSemaphorePermit>,
-    ) {
-        let awaited_at_exit = self.engine.sandboxes.token();
-        let name = spec::fresh_name("assay-pier");
-        let mut created = Created::No;
-        match Box::pin(self.launch(&name, &mut created)).await {
-            Ok(attached) => {
-                log::debug!("{}: container {name} started", self.request.cell);
-                if let Some(loss) = self.released.run_until_cancelled(self.accompany(&name, attached, outbox)).await {
-                    self.link.lose(loss);
-                }
+    /// Returns how the removal went.
+    pub async fn run(self, parcel: Arc<Parcel>, outbox: Outbox) -> Result<(), String> {
+        let volume = match parcel.deliver(&self.released).await {
+            Ok(volume) => volume,
+            Err(failure) => {
+                self.link.lose(Loss::NeverStarted(failure.why));
+                return failure.removal;
             }
-            Err(error) => self.link.lose(Loss::NeverStarted(format!("{error:#}"))),
-        }
-        let Self { engine, request, link, .. } = self;
-        link.lose(Loss::Broken("the sandbox was removed".into()));
-        drop((request, link));
-
-        let removal = match created {
-            Created::No => Ok(()),
-            Created::Yes => remove(&engine, &name).await.map_err(|error| format!("{error:#}")),
-            Created::Perhaps => Err("the Docker engine never said whether it created the container".into()),
         };
-        // A create that was held up can still arrive after the engine has denied that the container exists.
-        let mut confirmations_wanted =
-            if matches!(created, Created::Perhaps) { 20 } else { u32::from(removal.is_err()) };
-        removed.send_replace(Some(removal));
-        drop((room, awaited_at_exit));
-        while confirmations_wanted > 0 {
-            sleep(Duration::from_secs(3)).await;
-            confirmations_wanted -= u32::from(remove(&engine, &name).await.is_ok());
+        let mut container = Container::named("assay-pier");
+        let loss = match Box::pin(self.launch(&mut container, &volume)).await {
+            Ok(attached) => {
+                log::debug!("{}: container {} started", self.request.cell, container.name);
+                self.released.run_until_cancelled(self.accompany(&container.name, attached, outbox)).await
+            }
+            Err(error) => Some(Loss::NeverStarted(format!("{error:#}"))),
+        };
+        if loss.is_none() && self.link.is_idle() {
+            // The stream has just been closed, so the guest is exiting, which costs the engine less than a kill.
+            let options = WaitContainerOptions { condition: "removed".into() };
+            let mut removed = pin!(self.engine.docker.wait_container(&container.name, Some(options)));
+            let _ = timeout(Duration::from_secs(1), removed.next()).await;
         }
+        self.link.lose(loss.unwrap_or_else(|| Loss::Broken("the sandbox was removed".into())));
+        container.remove(&self.engine, vec![volume]).await
     }
 
-    async fn launch(&self, name: &str, created: &mut Created) -> Result<AttachContainerResults> {
+    async fn launch(&self, container: &mut Container, volume: &str) -> Result<AttachContainerResults> {
         let (engine, docker) = (&self.engine, &self.engine.docker);
-        let mount_points = spec::workspace_mount_points(engine, &self.request.package)?;
         let _turn = self.unless_released(while_alive(docker, engine.launches.acquire())).await?;
-        let mut result = self.create(name, created).await;
-        if result.as_ref().is_err_and(|error| status(error).is_some()) {
-            engine.base.forget_if_pruned(engine).await;
-            result = self.create(name, created).await;
+        let mut created = self.create(container, volume).await;
+        if created.as_ref().is_err_and(|error| status(error).is_some()) {
+            engine.depot.restore_base(engine).await;
+            created = self.create(container, volume).await;
         }
-        result?;
-
-        let mount_points: Vec<_> = mount_points.iter().map(String::as_str).collect();
-        let tar = bollard::body_stream(stream::iter(archive::workspace(&self.request.package, &mount_points)));
-        let options = UploadToContainerOptions { path: spec::INBOX.into(), ..Default::default() };
-        let upload = call_within(docker, UPLOAD_TIMEOUT, docker.upload_to_container(name, Some(options), tar));
-        self.unless_released(upload).await.context("cannot upload the package")?;
-
+        created?;
         let options =
             AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let attached = self.unless_released(engine.call(docker.attach_container(name, Some(options)))).await?;
-        engine.call(docker.start_container(name, None)).await.context("cannot start the container")?;
+        let attached =
+            self.unless_released(engine.call(docker.attach_container(&container.name, Some(options)))).await?;
+        engine.call(docker.start_container(&container.name, None)).await.context("cannot start the container")?;
         Ok(attached)
     }
 
-    /// Never abandoned halfway: only its answer tells whether there is something to remove.
-    async fn create(&self, name: &str, created: &mut Created) -> Result<()> {
-        let engine = &self.engine;
-        let base = while_alive(&engine.docker, engine.base.mountpoint(engine)).await??;
-        let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-        let body = spec::sandbox(engine, &self.request, name, &base);
-        let result = engine.call(engine.docker.create_container(Some(options), body)).await;
-        // A refused create can still leave the volume.
-        let answered = result.as_ref().map_or_else(|error| status(error).is_some(), |_| true);
-        *created = if answered { Created::Yes } else { Created::Perhaps };
-        result.map(drop).context("cannot create the container")
+    async fn create(&self, container: &mut Container, volume: &str) -> Result<()> {
+        let base = self.engine.depot.base_mountpoint().await.context("the guest's volume is gone")?;
+        container.create(&self.engine, spec::sandbox(&self.engine, &self.request, volume, &base)).await
     }
 
     async fn unless_released<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        match self.released.run_until_cancelled(step).await {
-            Some(result) => result,
-            None => bail!("the trial ended first"),
-        }
+        self.released.run_until_cancelled(step).await.unwrap_or_else(|| Err(anyhow!("the trial ended first")))
     }
 
     async fn accompany(&self, name: &str, attached: AttachContainerResults, outbox: Outbox) -> Loss {
@@ -154,10 +116,4 @@ impl Life {
         let otherwise = format!("the container was ended from outside, with exit status {exit_code}");
         Some(if oom_ended_it { Loss::OutOfMemory } else { Loss::Broken(otherwise) })
     }
-}
-
-async fn remove(engine: &Engine, name: &str) -> Result<()> {
-    let _turn = while_alive(&engine.docker, engine.removals.acquire()).await?;
-    sweep::remove_container(&engine.docker, name).await?;
-    sweep::remove_volume(&engine.docker, name).await
 }

@@ -59,6 +59,11 @@ impl Link {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The guest has answered all that it was asked.
+    pub fn is_idle(&self) -> bool {
+        self.inbox().asker.is_none()
+    }
+
     /// The first reason stands.
     pub fn lose(&self, loss: Loss) {
         let _ = self.loss.set(loss);

@@ -47,14 +47,24 @@ impl Logs {
 
     /// The terminal recording, and the files by their path under `/logs/agent`. Every cut is marked.
     pub fn into_parts(self) -> (Vec<u8>, BTreeMap<SafePath, Vec<u8>>) {
-        let mark =
-            |bytes: u64| if bytes > 0 { format!("\n[pier-bridge cut {bytes} bytes here]\n") } else { String::new() };
-        let terminal =
-            [&self.terminal.head[..], mark(self.terminal.dropped()).as_bytes(), &self.terminal.tail].concat();
-        let files = self.files.into_iter().map(|(path, (mut content, missing))| {
-            content.extend(mark(missing).bytes());
-            (path, content)
-        });
+        let Excerpt { head, tail, .. } = &self.terminal;
+        let terminal = join_at_cut(head.to_vec(), self.terminal.dropped(), tail);
+        let files = self.files.into_iter().map(|(path, (content, missing))| (path, join_at_cut(content, missing, &[])));
         (terminal, files.collect())
     }
+}
+
+/// Widens a cut to whole characters, so that text stays text.
+fn join_at_cut(mut head: Vec<u8>, dropped: u64, mut tail: &[u8]) -> Vec<u8> {
+    if dropped > 0 {
+        let uncut = head.len() + tail.len();
+        if let Some(unfinished) = str::from_utf8(&head).err().filter(|error| error.error_len().is_none()) {
+            head.truncate(unfinished.valid_up_to());
+        }
+        tail = &tail[tail.iter().take(3).take_while(|byte| matches!(byte, 0x80..0xc0)).count()..];
+        let dropped = dropped.saturating_add((uncut - head.len() - tail.len()) as u64);
+        head.extend(format!("\n[pier-bridge cut {dropped} bytes here]\n").bytes());
+    }
+    head.extend(tail);
+    head
 }

@@ -1,7 +1,8 @@
 //! One trial's container, from creation to confirmed removal. The only user of bollard. Knows nothing about models.
 
 mod archive;
-mod base;
+mod container;
+mod delivery;
 mod engine;
 mod image;
 mod lifecycle;
@@ -14,6 +15,7 @@ mod tunnel;
 
 use std::sync::Arc;
 
+pub use delivery::Parcel;
 pub use engine::{Engine, LazyEngine};
 pub use logs::Logs;
 pub use observed::{effective, verify};
@@ -28,9 +30,6 @@ use crate::clock::Clock;
 use crate::contract::{Fault, Request, Stop};
 use crate::frames::{self, Observed, ToGuest};
 
-/// The fewest pids with which the runtime gets a container started.
-pub const MIN_PIDS: u32 = 1;
-
 /// What a sandbox's programs find on top of the image's `ENV`.
 const ENV: [(&str, &str); 8] = [
     ("HOME", "/scratch"),
@@ -43,6 +42,9 @@ const ENV: [(&str, &str); 8] = [
     ("GIT_COMMITTER_NAME", "agent"),
     ("GIT_COMMITTER_EMAIL", "agent@localhost"),
 ];
+
+/// A share of whatever bounds the number of sandboxes.
+pub type Room = Vec<OwnedSemaphorePermit>;
 
 /// Dropping it removes the container too, but nobody learns how that went.
 pub struct Sandbox {
@@ -72,17 +74,16 @@ impl From<Loss> for Stop {
 
 impl Sandbox {
     /// Returns at once. `room` is held for as long as the container may exist.
-    pub fn start(
-        engine: Arc<Engine>,
-        request: Arc<Request>,
-        clock: Arc<Clock>,
-        room: Vec<OwnedSemaphorePermit>,
-    ) -> Self {
+    pub fn start(parcel: Arc<Parcel>, clock: Arc<Clock>, room: Room) -> Self {
         let (link, outbox) = Link::new();
         let released = CancellationToken::new();
         let (removed, removal) = watch::channel(None);
+        let (engine, request) = (parcel.engine.clone(), parcel.request.clone());
         let life = lifecycle::Life { engine, request, clock, link: link.clone(), released: released.clone() };
-        tokio::spawn(life.run(outbox, removed, room));
+        parcel.engine.chores.clone().spawn(async move {
+            removed.send_replace(Some(life.run(parcel, outbox).await));
+            drop(room);
+        });
         Self { link, released, removal }
     }
 
@@ -90,8 +91,15 @@ impl Sandbox {
     pub async fn prepare(&self, request: &Request, env: Vec<(String, String)>) -> Result<Observed, Stop> {
         let env = ENV.iter().map(|(name, value)| (name.to_string(), value.to_string())).chain(env).collect();
         let task_files = request.package.task_files().map(|(path, _)| path.to_owned()).collect();
-        Err(Stop::ContainerStart(match self.ask(frames::Request::Prepare { env, task_files }).await {
-            Ok(Ok(observed)) => return Ok(observed),
+        let files = request.package.repository.len() + request.package.task_files().count();
+        Err(Stop::ContainerStart(match self.ask::<Observed>(frames::Request::Prepare { env, task_files }).await {
+            Ok(Ok(observed)) if observed.workspace_files == files => return Ok(observed),
+            Ok(Ok(observed)) => {
+                format!(
+                    "/workspace has {} of the package's {files} files; was its volume pruned?",
+                    observed.workspace_files
+                )
+            }
             Ok(Err(why)) => format!("the working copy could not be made: {why}"),
             Err(Loss::NeverStarted(why) | Loss::Broken(why)) => why,
             Err(Loss::OutOfMemory) => "the working copy does not fit into limits.memory_mb".into(),

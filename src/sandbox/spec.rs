@@ -12,9 +12,7 @@ use super::engine::Engine;
 use crate::contract::{Limits, MIB, Package, Request};
 use crate::frames::{GUEST, LOGS, WORKSPACE};
 
-pub const BASE: &str = "/.pier";
-/// The API refuses to write to a read-only mount, so the package's volume is mounted again here, out of reach.
-pub const INBOX: &str = "/.pier/inbox/workspace";
+const BASE: &str = "/.pier";
 pub const HOSTNAME: &str = "sandbox";
 const OWN_MOUNTS: [&str; 7] = [BASE, WORKSPACE, "/submission", "/scratch", "/tmp", LOGS, "/dev/shm"];
 
@@ -22,13 +20,12 @@ pub fn fresh_name(prefix: &str) -> String {
     format!("{prefix}-{:032x}", fastrand::u128(..))
 }
 
-/// The container and its package's volume are both called `name`.
-pub fn sandbox(engine: &Engine, request: &Request, name: &str, base_mountpoint: &str) -> ContainerCreateBody {
+pub fn sandbox(engine: &Engine, request: &Request, package_volume: &str, base_mountpoint: &str) -> ContainerCreateBody {
     let limits = &request.limits;
     let memory = Some(i64::from(limits.memory_mb) * MIB as i64);
-    let mut mounts = shared_mounts(engine);
-    mounts.push(volume(engine, name, WORKSPACE, Access::ReadOnly));
-    mounts.push(volume(engine, name, INBOX, Access::RootWrites));
+    let mut mounts = image_volume_covers(engine);
+    mounts.push(volume(engine, &engine.depot.base, BASE, Access::ReadOnly));
+    mounts.push(volume(engine, package_volume, WORKSPACE, Access::ReadOnly));
     // Without a network the engine leaves /etc/hosts empty.
     mounts.push(Mount {
         typ: Some(MountType::BIND),
@@ -65,8 +62,11 @@ pub fn sandbox(engine: &Engine, request: &Request, name: &str, base_mountpoint: 
     }
 }
 
-pub fn loader(engine: &Engine) -> ContainerCreateBody {
-    container(engine, host_config(shared_mounts(engine)))
+/// Mounts each volume under its own name.
+pub fn loader<'a>(engine: &Engine, volumes: impl Iterator<Item = &'a String>) -> ContainerCreateBody {
+    let mut mounts = image_volume_covers(engine);
+    mounts.extend(volumes.map(|name| volume(engine, name, &format!("/{name}"), Access::Writable)));
+    container(engine, host_config(mounts))
 }
 
 fn container(engine: &Engine, host_config: HostConfig) -> ContainerCreateBody {
@@ -95,19 +95,19 @@ fn host_config(mounts: Vec<Mount>) -> HostConfig {
 
 enum Access {
     ReadOnly,
-    /// Everything in it belongs to root, which the agent is not.
-    RootWrites,
+    Writable,
     /// Read-only, and filled with what the image has at that path.
     ImageContent,
 }
 
 /// An image's `VOLUME` would be a writable hole without a size, so each is covered by a read-only copy.
-fn shared_mounts(engine: &Engine) -> Vec<Mount> {
-    let base = &engine.base.volume;
+fn image_volume_covers(engine: &Engine) -> Vec<Mount> {
+    let base = &engine.depot.base;
     let covers = image_volumes(engine).filter(|path| !OWN_MOUNTS.iter().any(|own| path == own || is_under(path, own)));
-    let covers =
-        covers.enumerate().map(|(index, path)| volume(engine, &format!("{base}-{index}"), &path, Access::ImageContent));
-    covers.chain([volume(engine, base, BASE, Access::RootWrites)]).collect()
+    covers
+        .enumerate()
+        .map(|(index, path)| volume(engine, &format!("{base}-{index}"), &path, Access::ImageContent))
+        .collect()
 }
 
 fn volume(engine: &Engine, name: &str, target: &str, access: Access) -> Mount {
@@ -116,7 +116,7 @@ fn volume(engine: &Engine, name: &str, target: &str, access: Access) -> Mount {
         typ: Some(MountType::VOLUME),
         source: Some(name.into()),
         target: Some(target.into()),
-        read_only: Some(!matches!(access, Access::RootWrites)),
+        read_only: Some(!matches!(access, Access::Writable)),
         volume_options: Some(MountVolumeOptions {
             no_copy,
             labels: Some(engine.keeper.labels()),

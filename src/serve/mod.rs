@@ -29,7 +29,7 @@ pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<Exit
     let shutdown = Shutdown::on_signals()?;
     shutdown.when_stdout_closes();
     let cells = Arc::new(Cells::default());
-    let progress = Arc::new(Progress::new(bridge.models.budget.clone()));
+    let progress = Arc::new(Progress::new(bridge.clone()));
     let (sender, mut items) = mpsc::unbounded_channel();
     let reader = reader::spawn(sender, bridge.clone(), cells.clone(), shutdown.token.clone());
     let (writer, written) =
@@ -44,13 +44,13 @@ pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<Exit
         };
         let Some(item) = item else { break };
         progress.read();
-        dispatch(item, sequence, &bridge, &cells, &writer, &progress).await;
+        dispatch(item, sequence, &bridge, &cells, &writer).await;
         // Resuming thousands of stored cells never has to wait, and running trials need their turn.
         tokio::task::yield_now().await;
     }
     drop(writer);
-    let all_written = shutdown.unless_stuck(written, || progress.written()).await;
-    let input_failed = reader.is_finished() && !reader.join().unwrap_or(false);
+    let all_written = shutdown.unless_stuck(written, || progress.being_written()).await;
+    let input_failed = items.is_closed() && !reader.join().unwrap_or(false);
     bridge.close(shutdown.patience(Duration::from_secs(20))).await;
     progress.finish();
 
@@ -59,14 +59,7 @@ pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<Exit
     Ok(shutdown.exit_code().unwrap_or(u8::from(failed).into()))
 }
 
-async fn dispatch(
-    item: Item,
-    sequence: u64,
-    bridge: &Arc<Bridge>,
-    cells: &Cells,
-    writer: &Writer,
-    progress: &Arc<Progress>,
-) {
+async fn dispatch(item: Item, sequence: u64, bridge: &Arc<Bridge>, cells: &Cells, writer: &Writer) {
     let Item { line, read_at, checked, read_ahead } = item;
     let mut ticket = Ticket { sequence, read_ahead: Some(read_ahead) };
     let reject = |refused| Answer::Rejected(bridge.models.routes.without_keys(refused).at(line));
@@ -91,19 +84,13 @@ async fn dispatch(
         Admitted::Run(trial) => trial,
         Admitted::Stored(result) => {
             writer.send(ticket, Answer::Stored(result));
-            // Otherwise a slow reader would have the whole directory loaded into memory.
-            return cancel.token.run_until_cancelled(bridge.slots.uncongested()).await.unwrap_or_default();
+            return cancel.token.run_until_cancelled(writer.room_for_stored_results()).await.unwrap_or_default();
         }
     };
-    let (writer, progress) = (writer.clone(), progress.clone());
+    let writer = writer.clone();
     tokio::spawn(async move {
-        let mut running = None;
-        let on_start = || {
-            ticket.read_ahead = None;
-            running = Some(progress.running());
-        };
-        let result = AssertUnwindSafe(trial.run(cancel, None, on_start)).catch_unwind().await;
-        drop((running, registration));
+        let result = AssertUnwindSafe(trial.run(cancel, None, || ticket.read_ahead = None)).catch_unwind().await;
+        drop(registration);
         writer.send(ticket, Answer::Ran(Box::new(result.unwrap_or_else(|panic| trial::crashed(cell, &*panic)))));
     });
 }

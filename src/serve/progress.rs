@@ -9,7 +9,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, P
 
 use super::writer::Answer;
 use crate::contract::{CheckOutcome, CheckedLine};
-use crate::model::Budget;
+use crate::trial::Bridge;
 
 /// Hidden until a run has its first line, and for good unless stderr is a terminal.
 static STATUS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
@@ -47,7 +47,7 @@ fn printable(text: &str) -> String {
 }
 
 pub struct Progress {
-    budget: Arc<Budget>,
+    bridge: Arc<Bridge>,
     counts: Arc<Mutex<Counts>>,
 }
 
@@ -55,7 +55,7 @@ pub struct Progress {
 struct Counts {
     first_line: Option<Instant>,
     read: u64,
-    running: u64,
+    writing: bool,
     written: u64,
     stored: u64,
     /// Rejections and infrastructure failures.
@@ -63,11 +63,9 @@ struct Counts {
     outcomes: BTreeMap<String, u64>,
 }
 
-pub struct Running(Arc<Progress>);
-
 impl Progress {
-    pub fn new(budget: Arc<Budget>) -> Self {
-        Self { budget, counts: Arc::default() }
+    pub fn new(bridge: Arc<Bridge>) -> Self {
+        Self { bridge, counts: Arc::default() }
     }
 
     fn counts(&self) -> MutexGuard<'_, Counts> {
@@ -89,21 +87,17 @@ impl Progress {
         else {
             return;
         };
-        let (counts, budget) = (self.counts.clone(), self.budget.clone());
+        let (counts, bridge) = (self.counts.clone(), self.bridge.clone());
         STATUS.set_style(style.with_key("status", move |_: &ProgressState, line: &mut dyn std::fmt::Write| {
-            let _ = line.write_str(&counts.lock().unwrap_or_else(PoisonError::into_inner).status(&budget));
+            let _ = line.write_str(&counts.lock().unwrap_or_else(PoisonError::into_inner).status(&bridge));
         }));
         STATUS.set_draw_target(ProgressDrawTarget::stderr());
         STATUS.enable_steady_tick(Duration::from_millis(200));
     }
 
-    pub fn running(self: &Arc<Self>) -> Running {
-        self.counts().running += 1;
-        Running(self.clone())
-    }
-
     /// Counts an answer, and keeps the status line out of its way if both go to the terminal.
     pub fn write<T>(&self, answer: &Answer, write: impl FnOnce() -> T) -> T {
+        self.counts().writing = true;
         let written = if std::io::stdout().is_terminal() { STATUS.suspend(write) } else { write() };
         let (label, is_scored) = match answer {
             Answer::Rejected(CheckedLine { line, outcome, .. }) => {
@@ -124,6 +118,7 @@ impl Progress {
             }
         };
         let mut counts = self.counts();
+        counts.writing = false;
         counts.written += 1;
         counts.stored += u64::from(matches!(answer, Answer::Stored(_)));
         counts.unscored += u64::from(!is_scored);
@@ -131,8 +126,10 @@ impl Progress {
         written
     }
 
-    pub fn written(&self) -> u64 {
-        self.counts().written
+    /// How many lines came before the one that is being written, if one is.
+    pub fn being_written(&self) -> Option<u64> {
+        let counts = self.counts();
+        counts.writing.then_some(counts.written)
     }
 
     pub fn any_unscored(&self) -> bool {
@@ -145,7 +142,7 @@ impl Progress {
         let counts = self.counts().clone();
         let Some(started) = counts.first_line.filter(|_| std::io::stderr().is_terminal()) else { return };
         let stored = if counts.stored > 0 { format!(" ({} from --output-dir)", counts.stored) } else { String::new() };
-        let (seconds, spent) = (started.elapsed().as_secs_f64(), self.budget.spent().normalize());
+        let (seconds, spent) = (started.elapsed().as_secs_f64(), self.bridge.models.budget.spent().normalize());
         log::info!(
             "{} done{stored} in {seconds:.1} s; ${spent} spent, calls of unknown cost at their worst",
             counts.written
@@ -155,20 +152,14 @@ impl Progress {
 }
 
 impl Counts {
-    fn status(&self, budget: &Budget) -> String {
-        let Self { read, running, written, unscored, .. } = self;
-        let mut status =
-            format!("{written}/{read} done, {running} running, {unscored} failed, ${:.4} spent", budget.spent());
+    fn status(&self, bridge: &Bridge) -> String {
+        let Self { read, written, unscored, .. } = self;
+        let (running, spent) = (bridge.slots.busy_jobs(), bridge.models.budget.spent());
+        let mut status = format!("{written}/{read} done, {running} running, {unscored} failed, ${spent:.4} spent");
         if let (Some(started), ran @ 1..) = (self.first_line, written - self.stored) {
             let left = started.elapsed().mul_f64((read - written) as f64 / ran as f64);
             status += &format!(", {} left", HumanDuration(left));
         }
         status
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.counts().running -= 1;
     }
 }

@@ -45,13 +45,20 @@ impl Shutdown {
     }
 
     /// Waits for the writer. After a signal, it gives up on a reader that has stopped taking lines.
-    pub async fn unless_stuck(&self, written: oneshot::Receiver<bool>, lines_written: impl Fn() -> u64) -> bool {
+    pub async fn unless_stuck(
+        &self,
+        written: oneshot::Receiver<bool>,
+        being_written: impl Fn() -> Option<u64>,
+    ) -> bool {
         let stuck = async {
             self.token.cancelled().await;
             sleep(SIGNAL_DEADLINE - Duration::from_secs(1)).await;
-            let mut before = None;
-            while before.replace(lines_written()) != Some(lines_written()) {
+            loop {
+                let line = being_written();
                 sleep(Duration::from_secs(1)).await;
+                if line.is_some() && line == being_written() {
+                    break;
+                }
             }
             log::error!("stdout is not being read; exiting with results unwritten");
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::cells::Cells;
 use super::framing::write_line;
@@ -13,9 +13,11 @@ use super::shutdown::Shutdown;
 use crate::contract::{CheckedLine, TrialResult};
 use crate::trial::Bridge;
 
-/// No new trial starts while more results than this wait for the reader, or more bytes than this wait at all.
+/// No new trial starts while more results than this wait for the reader.
 const MAX_DUE_RESULTS: usize = 16;
-const MAX_HELD_BYTES: usize = 256 << 20;
+/// Of fresh results, and of stored ones. They are counted apart, since stored ones can be waiting, under
+/// `--keep-order`, for a trial that has yet to start.
+const MAX_HELD_BYTES: usize = 128 << 20;
 
 pub enum Answer {
     Rejected(CheckedLine),
@@ -41,6 +43,7 @@ pub struct Writer {
 struct Backlog {
     bridge: Arc<Bridge>,
     state: Mutex<State>,
+    stored_results_fit: watch::Sender<bool>,
 }
 
 #[derive(Default)]
@@ -48,7 +51,8 @@ struct State {
     /// With `--keep-order`: the next line to write, and the later ones that are ready.
     order: Option<(u64, BTreeMap<u64, Due>)>,
     due_results: usize,
-    held_bytes: usize,
+    fresh_bytes: usize,
+    stored_bytes: usize,
 }
 
 impl Answer {
@@ -74,7 +78,8 @@ impl Writer {
         shutdown: Shutdown,
     ) -> (Self, oneshot::Receiver<bool>) {
         let state = State { order: keep_order.then(Default::default), ..State::default() };
-        let backlog = Arc::new(Backlog { bridge, state: Mutex::new(state) });
+        let backlog =
+            Arc::new(Backlog { bridge, state: Mutex::new(state), stored_results_fit: watch::Sender::new(true) });
         let (due, queue) = mpsc::channel();
         let (done, written) = oneshot::channel();
         let writer = Self { due, backlog: backlog.clone() };
@@ -92,7 +97,7 @@ impl Writer {
                 }
                 backlog.update(|state| {
                     state.due_results -= usize::from(answer.result().is_some());
-                    state.held_bytes -= answer.bytes();
+                    *state.bytes_of(&answer) -= answer.bytes();
                 });
             }
             let _ = done.send(intact);
@@ -100,9 +105,14 @@ impl Writer {
         (writer, written)
     }
 
+    /// Otherwise a slow reader would have the whole output directory loaded into memory.
+    pub async fn room_for_stored_results(&self) {
+        let _ = self.backlog.stored_results_fit.subscribe().wait_for(|fit| *fit).await;
+    }
+
     pub fn send(&self, ticket: Ticket, answer: Answer) {
         self.backlog.update(|state| {
-            state.held_bytes += answer.bytes();
+            *state.bytes_of(&answer) += answer.bytes();
             let due = match &mut state.order {
                 None => vec![(ticket, answer)],
                 Some((next, ready)) => {
@@ -118,11 +128,18 @@ impl Writer {
     }
 }
 
+impl State {
+    fn bytes_of(&mut self, answer: &Answer) -> &mut usize {
+        if matches!(answer, Answer::Stored(_)) { &mut self.stored_bytes } else { &mut self.fresh_bytes }
+    }
+}
+
 impl Backlog {
     fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         change(&mut state);
-        let congested = state.due_results > MAX_DUE_RESULTS || state.held_bytes > MAX_HELD_BYTES;
+        let congested = state.due_results > MAX_DUE_RESULTS || state.fresh_bytes > MAX_HELD_BYTES;
+        self.stored_results_fit.send_replace(state.stored_bytes <= MAX_HELD_BYTES);
         self.bridge.slots.congested.send_if_modified(|was| std::mem::replace(was, congested) != congested);
     }
 }

@@ -14,7 +14,7 @@ use crate::contract::RejectionCause::{ImageMismatch, UnsupportedLimits};
 use crate::contract::{AgentKind, MIB, Rejection, Request, Stop, TrialResult};
 use crate::evidence::{Store, check_bound_package};
 use crate::model::{Models, Route, Routes};
-use crate::sandbox::{Engine, LazyEngine, MIN_PIDS};
+use crate::sandbox::{Engine, LazyEngine};
 
 pub struct Settings {
     pub routes: Routes,
@@ -109,8 +109,7 @@ fn check_limits(request: &Request) -> Result<(), Rejection> {
         return refuse(format!("limits.cpu: is {}, and Docker needs at least 0.01", limits.cpu));
     }
     // Beside the guest: a shell, and one program that it starts.
-    let least_pids =
-        if matches!(request.agent.kind, AgentKind::Completion { .. }) { MIN_PIDS } else { MIN_PIDS.max(3) };
+    let least_pids = if matches!(request.agent.kind, AgentKind::Completion { .. }) { 1 } else { 3 };
     if limits.pids < least_pids {
         return refuse(format!("limits.pids: is {}, and this agent needs at least {least_pids}", limits.pids));
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::contract::Request;
+use crate::contract::{AgentKind, Request};
 
 const CACHES: [&str; 2] = ["__pycache__", ".pytest_cache"];
 
@@ -14,7 +14,9 @@ pub struct Ignored<'a>(HashMap<&'a str, Gitignore>);
 impl<'a> Ignored<'a> {
     pub fn new(request: &'a Request) -> Self {
         let files = request.package.repository.iter().filter(|(path, _)| path.base_name() == ".gitignore");
-        let rules = files.filter(|_| request.exchange.is_none()).filter_map(|(path, content)| {
+        // The `completion` agent's one new file is its answer, whatever a pattern says of `output`.
+        let apply = request.exchange.is_none() && !matches!(request.agent.kind, AgentKind::Completion { .. });
+        let rules = files.filter(|_| apply).filter_map(|(path, content)| {
             let mut rules = GitignoreBuilder::new(".");
             for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {
                 // Git passes over a pattern that it cannot read, too.

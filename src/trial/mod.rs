@@ -24,7 +24,7 @@ use crate::contract::{AgentKind, Effective, Identity, Ref, Request, Stop, TrialR
 use crate::evidence::{Record, Report, seal};
 use crate::frames::{self, Vitals};
 use crate::model::{Model, Route};
-use crate::sandbox::{self, Engine, Loss, Sandbox};
+use crate::sandbox::{self, Engine, Loss, Parcel, Room, Sandbox};
 
 /// A request that was admitted.
 pub struct Trial {
@@ -54,23 +54,19 @@ struct Story {
 impl Trial {
     /// `on_start` is called when the trial leaves the queue. A `console` makes it a session of `exec`.
     pub async fn run(self, cancel: Cancel, console: Option<Console>, on_start: impl FnOnce()) -> TrialResult {
-        let engine = match &self.engine {
-            Ok(engine) => engine.clone(),
-            Err(stop) => return self.never_started(stop.clone()),
+        let parcel = match &self.engine {
+            Ok(engine) => Parcel::queue(engine.clone(), self.request.clone()),
+            Err(stop) => return self.never_started(stop.clone(), *stop == Stop::Cancelled),
         };
-        let seat = self.bridge.slots.seat(&engine, &self.request.limits);
-        let Some(room) = cancel.token.run_until_cancelled(seat).await.filter(|_| !cancel.token.is_cancelled()) else {
-            return self.never_started(Stop::Cancelled);
+        let (room, record) = match self.leave_queue(&cancel, console.is_none()).await {
+            Ok(started) => started,
+            Err(stop) => {
+                return self.never_started(stop, cancel.within_grace(1.0, parcel.discard()).await == Some(Ok(())));
+            }
         };
         on_start();
-        let store = self.bridge.store.as_ref();
-        let attempt = store.map(|store| store.begin(&self.request.cell, self.fingerprint(), console.is_none()));
-        let record = match attempt.transpose() {
-            Ok(attempt) => Arc::new(Record::new(attempt)),
-            Err(why) => return self.never_started(Stop::Exception("output_directory", why)),
-        };
         // Boxed, so that the thousands of trials that wait above stay small.
-        let (report, _job) = Box::pin(self.attend(engine, room, &record, &cancel, console)).await;
+        let (report, _job) = Box::pin(self.attend(parcel, room, &record, &cancel, console)).await;
         let finish = tokio::task::spawn_blocking(move || {
             let result = seal_or_own_up(&self.request, &report);
             record.attempt.iter().for_each(|attempt| attempt.finish(&self.request, &report, &result));
@@ -79,17 +75,30 @@ impl Trial {
         finish.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
+    async fn leave_queue(&self, cancel: &Cancel, resumable: bool) -> Result<(Room, Arc<Record>), Stop> {
+        let engine = self.engine.as_ref().map_err(Stop::clone)?;
+        let room = tokio::select! {
+            biased;
+            () = cancel.noticed() => return Err(Stop::Cancelled),
+            room = self.bridge.slots.seat(engine, &self.request.limits) => room,
+        };
+        let attempt =
+            self.bridge.store.as_ref().map(|store| store.begin(&self.request.cell, self.fingerprint(), resumable));
+        let attempt = attempt.transpose().map_err(|why| Stop::Exception("output_directory", why))?;
+        Ok((room, Arc::new(Record::new(attempt))))
+    }
+
     async fn attend(
         &self,
-        engine: Arc<Engine>,
-        room: Vec<OwnedSemaphorePermit>,
+        parcel: Arc<Parcel>,
+        room: Room,
         record: &Arc<Record>,
         cancel: &Cancel,
         console: Option<Console>,
     ) -> (Report, Option<OwnedSemaphorePermit>) {
         let (request, models) = (&self.request, &self.bridge.models);
         let clock = Arc::new(Clock::new(request.limits.timeout()));
-        let sandbox = Sandbox::start(engine, request.clone(), clock.clone(), room);
+        let sandbox = Sandbox::start(parcel, clock.clone(), room);
         let model =
             Model::new(models, self.route.clone(), request, record.clone(), clock.clone(), cancel.token.clone());
         let session = if models.replaying() && console.is_none() { Session::fixed() } else { Session::now() };
@@ -196,9 +205,8 @@ impl Trial {
         Report { submission: capture.submission, rejected: capture.rejected, output: story.notes.output, ..report }
     }
 
-    fn never_started(&self, stop: Stop) -> TrialResult {
-        let effective =
-            Effective { teardown_completed: self.engine.is_ok() || stop == Stop::Cancelled, ..Effective::default() };
+    fn never_started(&self, stop: Stop, teardown_completed: bool) -> TrialResult {
+        let effective = Effective { teardown_completed, ..Effective::default() };
         seal(&self.request, &Report { effective, ..self.blank_report(Some(stop)) })
     }
 
@@ -207,6 +215,7 @@ impl Trial {
         let facts =
             [("agent".into(), agent_name.as_str().into()), ("replayed".into(), self.bridge.models.replaying().into())];
         let mut configuration = self.as_asked();
+        configuration["cell_id"] = json!(self.request.cell);
         configuration["route"] = json!(*self.route);
         configuration["prompts"] = agent::prompt_digests(&self.request);
         configuration["identity"] = json!(self.image().cloned().map(Identity::with_image));
@@ -220,9 +229,8 @@ impl Trial {
 
     /// The request, resolved. Stored fingerprints depend on these members and their order.
     fn as_asked(&self) -> Value {
-        let Request { cell, route, limits, network_policy, package, agent, .. } = &*self.request;
+        let Request { route, limits, network_policy, package, agent, .. } = &*self.request;
         json!({
-            "cell_id": cell,
             "package_digest": package.digest,
             "route": route,
             "limits": limits,

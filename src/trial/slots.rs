@@ -5,12 +5,13 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 
 use crate::contract::Limits;
-use crate::sandbox::Engine;
+use crate::sandbox::{Engine, Room};
 
 /// Sandboxes beyond `--jobs`: being prepared for the next trials, or being removed.
 const SPARE_SANDBOXES: usize = 3;
 
 pub struct Slots {
+    job_count: usize,
     jobs: Arc<Semaphore>,
     sandboxes: Arc<Semaphore>,
     queue: Mutex<()>,
@@ -21,6 +22,7 @@ pub struct Slots {
 impl Slots {
     pub fn new(jobs: usize) -> Self {
         Self {
+            job_count: jobs,
             jobs: Arc::new(Semaphore::new(jobs)),
             sandboxes: Arc::new(Semaphore::new(jobs + SPARE_SANDBOXES)),
             queue: Mutex::new(()),
@@ -29,16 +31,16 @@ impl Slots {
     }
 
     /// Room for one more sandbox.
-    pub async fn seat(&self, engine: &Engine, limits: &Limits) -> Vec<OwnedSemaphorePermit> {
+    pub async fn seat(&self, engine: &Engine, limits: &Limits) -> Room {
         let _turn = self.queue.lock().await;
         let sandbox = self.sandboxes.clone().acquire_owned().await;
         let memory = engine.memory.clone().acquire_many_owned(limits.memory_mb).await;
-        self.uncongested().await;
+        let _ = self.congested.subscribe().wait_for(|congested| !congested).await;
         [sandbox, memory].into_iter().flatten().collect()
     }
 
-    pub async fn uncongested(&self) {
-        let _ = self.congested.subscribe().wait_for(|congested| !congested).await;
+    pub fn busy_jobs(&self) -> usize {
+        self.job_count - self.jobs.available_permits()
     }
 
     pub async fn job(&self) -> Option<OwnedSemaphorePermit> {

@@ -136,9 +136,31 @@ fn a_pruned_guest_volume_is_made_again_and_a_moved_tag_changes_nothing() {
     bridge.send(&Request::repository("a"));
     let first = bridge.next();
     docker(&["rmi", &tag]);
+    soon("the loader is gone", || bridge.containers().is_empty());
     docker(&["volume", "rm", &docker::owned_by(bridge.pid(), "volume")[0]]);
     bridge.send(&Request::repository("b"));
     let identity = |line: &Line| line.ends("candidate").json("configuration.json")["identity"].clone();
     assert_eq!(identity(&bridge.finish().lines[0]), identity(&first));
     assert_eq!(identity(&first)["bridge_image_digest"], docker(&["inspect", "--format", "{{.Id}}", image]));
+}
+
+#[test]
+fn a_queued_trials_pruned_package_is_noticed_and_a_cancelled_ones_is_removed() {
+    need!(docker::engine());
+    let mock = Mock::always(Reply::Stall);
+    let mut bridge = Bridge::new(&mock).args(["--jobs", "1"]).spawn();
+    (0..6).for_each(|index| bridge.send(&Request::new(&format!("t{index}"))));
+    let pid = bridge.pid();
+    let packages = || docker::owned_by(pid, "volume").into_iter().filter(|name| name.contains("package"));
+    soon("four sandboxes, and two packages ahead", || {
+        mock.count() == 1 && bridge.containers().len() == 4 && packages().count() == 6
+    });
+    bridge.cancel("t5");
+    assert_eq!((&bridge.next()["effective"]["teardown_completed"], packages().count()), (&json!(true), 5));
+    assert_eq!(packages().filter_map(|name| docker::try_docker(&["volume", "rm", &name], &[])).count(), 1);
+    bridge.cancel("t3");
+    bridge.next().ends("cancelled");
+    assert!(bridge.next().ends("container_start").detail().contains("pruned"));
+    bridge.signal(Signal::TERM);
+    assert_eq!((bridge.finish().endings(), mock.count()), (vec!["cancelled"; 3], 1));
 }

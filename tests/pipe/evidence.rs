@@ -92,6 +92,14 @@ fn a_bound_completion_passes_assays_checks() {
 }
 
 #[test]
+fn a_completions_answer_is_never_ignored() {
+    need!(docker::engine());
+    let line =
+        Bridge::new(&Mock::always(answer("42"))).one(&Request::new("a").file("workspace/.gitignore", "output\n"));
+    assert_eq!(line.artifact("candidate_files/output"), "42");
+}
+
+#[test]
 fn only_an_unbound_request_follows_the_packages_gitignore() {
     let image = need!(docker::shell());
     let script = "mkdir -p build/x sub/keep __pycache__ .git; ln -s / build/link; echo 2 > build/tracked; echo >.git/HEAD; \

@@ -83,11 +83,7 @@ fn processes_and_output() {
         ),
         case(
             "guest-files",
-            [
-                ("rm /.pier/guest", "Permission denied"),
-                ("ls /.pier/inbox", "Permission denied"),
-                ("echo 1000 > /proc/1/oom_score_adj", "Permission denied"),
-            ],
+            [("rm /.pier/guest", "Read-only"), ("echo 1000 > /proc/1/oom_score_adj", "Permission denied")],
             "candidate",
         ),
         case(

@@ -47,7 +47,7 @@ fn a_flood_is_cut_visibly_and_a_symlink_leads_nowhere() {
     let out = tempfile::tempdir().unwrap();
     let script = "cd $CODEX_HOME; ln -s /etc/hosts link; ln -s / root; mkfifo fifo; printf '\\377' > raw; echo > $'bad\\nname'; \
         truncate -s 1T sparse; yes | head -c 9M > long; echo first > rewritten; sleep 0.3; echo second, longer > rewritten; \
-        echo start; yes 0123456789012345678901234567890123456789 | head -c 10M; echo end";
+        echo start; yes 😀😀😀😀😀😀😀😀😀😀 | head -n 250000; echo end";
     let crowd = "mkdir -p $CODEX_HOME/many; cd $CODEX_HOME/many; touch $(seq 5000); echo kept > ../own";
     let requests = [Request::command("flood", script).set("limits.memory_mb", 256), Request::command("crowd", crowd)];
     let results = Bridge::offline().image(image).path("--output-dir", &out).run(&requests).by_subject();

@@ -116,10 +116,11 @@ fn a_limit_or_a_guard_failure_ends_the_trial_however_the_agent_retries() {
     let image = need!(docker::shell());
     let mock = Mock::new(|call| match call.subject.as_str() {
         "cost_limit" => reply_for("").with("usage.cost", 1.5),
-        "provider_error" => Reply::error("500 Internal Server Error", "upstream"),
+        "provider_error" if call.turn > 0 => Reply::error("404 Not Found", "No endpoints found for this model."),
         "provider_usage" => reply_for("").with("usage.cost", Value::Null),
         "conversation_limit" => Reply::error("400 Bad Request", "maximum context length"),
         // A request that the provider refuses is the agent's own mistake.
+        "turn_limit" if call.turn == 1 => Reply::error("404 Not Found", "No endpoints found that support image input"),
         "turn_limit" if call.turn > 0 => Reply::error("400 Bad Request", "bad tool schema"),
         _ => reply_for(""),
     });
@@ -127,7 +128,7 @@ fn a_limit_or_a_guard_failure_ends_the_trial_however_the_agent_retries() {
         ("turn_limit", 3),
         ("cost_limit", 2),
         ("request_limit", 0),
-        ("provider_error", 1),
+        ("provider_error", 2),
         ("provider_usage", 1),
         ("conversation_limit", 1),
     ];

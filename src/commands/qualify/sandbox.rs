@@ -11,7 +11,7 @@ use super::conclude;
 use crate::clock::Clock;
 use crate::contract::{Effective, Stop};
 use crate::frames::{GUEST, Program, Ran, Request};
-use crate::sandbox::{self, Engine, Sandbox};
+use crate::sandbox::{self, Engine, Parcel, Sandbox};
 
 const CGROUPS: &str = "enable the cgroup controller that `docker info` warns about; for a rootless engine, delegate it";
 const PLAIN_ENGINE: &str = "check for an engine plugin, proxy or runtime that changes how containers are made";
@@ -19,7 +19,7 @@ const PLAIN_ENGINE: &str = "check for an engine plugin, proxy or runtime that ch
 pub async fn probe(engine: &Arc<Engine>) -> Result<Effective> {
     let request = super::request(json!({}))?;
     let clock = Arc::new(Clock::new(request.limits.timeout()));
-    let sandbox = Sandbox::start(engine.clone(), request.clone(), clock, Vec::new());
+    let sandbox = Sandbox::start(Parcel::queue(engine.clone(), request.clone()), clock, Vec::new());
     let observed = sandbox.prepare(&request, Vec::new()).await.map_err(|stop| failed("start", stop))?;
     sandbox::verify(&observed, &request.limits).map_err(|stop| failed("enforcement", stop))?;
     network(&sandbox).await?;
@@ -49,8 +49,7 @@ async fn files(sandbox: &Sandbox) -> Result<()> {
         ("read-only mounts", "read", "/workspace/file", "ok"),
         ("read-only mounts", "write", "/workspace/file", "Read-only"),
         ("read-only mounts", "write", "/file", "Read-only"),
-        ("read-only mounts", "write", "/.pier/file", "Permission denied"),
-        ("read-only mounts", "read", "/.pier/inbox/workspace/file", "Permission denied"),
+        ("read-only mounts", "write", "/.pier/file", "Read-only"),
         ("uid", "chown", "1000", "ok"),
         ("uid", "chown", "0", "Operation not permitted"),
         ("guest", "read", "/proc/self/environ", "ok"),
