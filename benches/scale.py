@@ -75,7 +75,7 @@ def check(bench: Bench, count: int) -> Run:
 def export(bench: Bench, count: int) -> Run:
     out = bench.directory / f"exported-{count}"
     run = bench.run(bench.write([bench.request(0, task(), source_tree(count), REPOSITORY)]), "export", out, "--image", IMAGE)
-    assert sum(1 for _ in out.rglob("m*.py")) == count
+    assert sum(1 for _ in out.rglob("worktree/*/m*.py")) == count
     return run
 
 

@@ -181,7 +181,7 @@ fn read_task(arguments: &Arguments) -> Result<String> {
     read.with_context(|| format!("--task-file {}", path.display()))?;
     ensure!(!text.contains('\0'), "--task-file {} has a NUL; save it as UTF-8", path.display());
     // How an editor saved the task must not change the package's digest.
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(text.trim_start_matches('\u{feff}').trim_end().replace("\r\n", "\n").replace('\r', "\n") + "\n")
 }
 
 fn pick_limits(arguments: &Arguments, repository_bytes: u64) -> Limits {

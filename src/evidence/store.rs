@@ -54,7 +54,7 @@ impl Store {
         }
         if !root.join("config.json").exists() {
             let name = root.file_name().unwrap_or_default().to_string_lossy();
-            write_atomically(&root.join("config.json"), &json!({"job_name": name}))?;
+            write_atomically(&root.join("config.json"), &json!({"job_name": name, "agents": []}))?;
         }
         let ledger = Ledger::open(&root.join("ledger.jsonl")).context("ledger.jsonl")?;
         File::open(&root)?.sync_all()?;
@@ -107,6 +107,16 @@ impl Store {
         let (turns, directory) = self.watch(begin())?;
         let cell = Cell { fingerprint, resumable };
         Ok(Attempt { store: self.clone(), name, trial, directory, turns, cell, started: Timestamp::now() })
+    }
+
+    /// Brings the viewer's totals up to date. Nothing else depends on them.
+    pub fn summarize(&self) {
+        let path = self.root.join("result.json");
+        if read_json::<Value>(&path).is_ok_and(|stored| stored.is_none_or(|it| it["generator"] == viewer::GENERATOR)) {
+            let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+            let trials = entries.filter_map(|entry| read_json(&entry.path().join("result.json")).ok().flatten());
+            let _ = self.watch(write_atomically(&path, &viewer::job(&self.root, trials)));
+        }
     }
 
     /// Every result in a trial's directory, the latest first.

@@ -89,6 +89,7 @@ impl Bridge {
     }
 
     pub async fn close(&self, patience: Duration) {
+        self.store.iter().for_each(|store| store.summarize());
         self.engine.close(patience).await;
     }
 }

@@ -127,3 +127,13 @@ fn qualify_prints_the_inventory_with_the_identity() {
         assert!(qualified.stderr.contains(&format!("{probe}: ok")), "{probe}");
     }
 }
+
+#[test]
+fn how_a_task_file_was_saved_does_not_change_the_package() {
+    let (repository, tasks) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    for saved in ["a\nb\n", "\u{feff}a\r\nb\r\n", "a\rb", "a\nb\n\n \n"] {
+        write_files(tasks.path(), [("task", saved)]);
+        let sealed = seal(repository.path(), &["--task-file", tasks.path().join("task").to_str().unwrap()]);
+        assert_eq!(sealed.lines[0]["package"], json!({"instruction.md": "a\nb\n"}));
+    }
+}

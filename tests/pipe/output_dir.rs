@@ -28,6 +28,9 @@ fn a_second_run_prints_stored_verdicts_and_runs_the_rest() {
     assert_eq!(read_json(trial.join("result.json"))["agent_result"]["cost_usd"], mock::COST);
     assert_eq!(read_tree(&trial.join("artifacts"))["candidate_files/output"], b"x");
 
+    let totals = json!({"n_completed_trials": 3, "n_errored_trials": 2, "cost_usd": null});
+    assert_eq!(read_json(out.path().join("result.json"))["stats"], totals);
+
     let second = bridge().run(&requests);
     assert_eq!(
         (second.endings(), second.code, mock.count()),
