@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::profiles::{PROFILES, Step, fill_in};
-use super::{Agent, Notes};
+use super::{Actor, Notes};
 use crate::contract::CandidateCause::NonzeroExit;
 use crate::contract::{SafePath, Stop};
 use crate::evidence::Files;
@@ -56,8 +56,8 @@ impl Session {
     }
 }
 
-pub async fn run(agent: &Agent<'_>, argv: &[String], notes: &mut Notes, console: Option<Console>) -> Result<(), Stop> {
-    let Agent { model, sandbox, session, .. } = *agent;
+pub async fn run(agent: &Actor<'_>, argv: &[String], notes: &mut Notes, console: Option<Console>) -> Result<(), Stop> {
+    let Actor { model, sandbox, session, .. } = *agent;
     let fill = |template| fill_in(template, session, &model.route.model);
     let files = PROFILES.iter().flat_map(|profile| profile.files).map(|(path, content)| (fill(path), fill(content)));
     let launch = Launch {
@@ -95,8 +95,8 @@ pub async fn run(agent: &Agent<'_>, argv: &[String], notes: &mut Notes, console:
 }
 
 /// The profiles' post-run steps. They add logs, so none of them can fail a trial.
-pub async fn collect(agent: &Agent<'_>) {
-    let Agent { model, sandbox, session, .. } = *agent;
+pub async fn collect(agent: &Actor<'_>) {
+    let Actor { model, sandbox, session, .. } = *agent;
     let fill = |template| fill_in(template, session, &model.route.model);
     let _ = sandbox.ask::<Vitals>(Request::Halt).await;
     for step in PROFILES.iter().filter_map(|profile| profile.afterwards.as_ref()) {

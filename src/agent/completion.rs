@@ -5,7 +5,7 @@ use std::fmt::Write;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Agent, Notes, function, request_too_large, task_text, turn};
+use super::{Actor, Notes, function, request_too_large, task_text, turn};
 use crate::contract::CandidateCause::StorageExhausted;
 use crate::contract::RejectionCause::InvalidPackage;
 use crate::contract::{GaveUp, Rejection, Request, Stop, as_text};
@@ -22,7 +22,7 @@ struct Arguments {
     source: String,
 }
 
-pub async fn run(agent: &Agent<'_>, notes: &mut Notes) -> Result<(), Stop> {
+pub async fn run(agent: &Actor<'_>, notes: &mut Notes) -> Result<(), Stop> {
     let body = super::first_request(agent.request, &agent.model.route).unwrap_or_default();
     for message in body["messages"].as_array().into_iter().flatten() {
         agent.model.record.message(message.clone(), None);

@@ -31,7 +31,8 @@ pub struct Notes {
     pub exit_status: Option<i32>,
 }
 
-pub struct Agent<'a> {
+/// The request's agent, with all that it acts on.
+pub struct Actor<'a> {
     pub request: &'a Request,
     pub model: &'a Arc<Model>,
     pub sandbox: &'a Sandbox,
@@ -39,7 +40,7 @@ pub struct Agent<'a> {
     pub session: &'a Session,
 }
 
-impl Agent<'_> {
+impl Actor<'_> {
     /// The variables of the sandbox's programs. The request's own come last, so they win.
     pub fn env(&self) -> Vec<(String, String)> {
         let mut env = match self.request.agent.kind {

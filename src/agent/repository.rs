@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::conversation::Conversation;
 use super::tools::{self, Tool};
-use super::{Agent, Notes, task_text, turn};
+use super::{Actor, Notes, task_text, turn};
 use crate::contract::RejectionCause::PackageTooLarge;
 use crate::contract::{GaveUp, Rejection, RepositoryOptions, Request, Stop};
 use crate::model::Route;
@@ -15,8 +15,8 @@ pub const SYSTEM_PROMPT: &str = "You are a software engineer working on a reposi
     working copy is submitted, and it may hold no new binary file, symlink or hard link. Call a tool in every reply. \
     When the task is done, call submit_output.";
 
-pub async fn run(agent: &Agent<'_>, options: &RepositoryOptions, notes: &mut Notes) -> Result<(), Stop> {
-    let Agent { model, sandbox, .. } = *agent;
+pub async fn run(agent: &Actor<'_>, options: &RepositoryOptions, notes: &mut Notes) -> Result<(), Stop> {
+    let Actor { model, sandbox, .. } = *agent;
     let opening = opening(agent.request, options);
     opening.iter().for_each(|message| model.record.message(message.clone(), None));
     let mut conversation = Conversation::new(opening, options);

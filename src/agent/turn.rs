@@ -6,10 +6,7 @@ use serde_json::{Value, json};
 
 use crate::contract::{GaveUp, Stop};
 use crate::evidence::text_of;
-use crate::model::{Api, Model};
-
-/// Arguments that the token cap cut off come with `finish_reason: "tool_calls"`; only the native reason tells.
-const CUT_OFF: [&str; 4] = ["length", "max_tokens", "max_output_tokens", "MAX_TOKENS"];
+use crate::model::{Api, Model, was_cut_off};
 
 pub struct Turn {
     /// The assistant's message, as it goes back to the provider.
@@ -47,7 +44,7 @@ pub async fn ask(model: &Arc<Model>, body: Value) -> Result<Turn, Stop> {
     }
     model.record.message(recorded, Some(reply.call));
 
-    if ["finish_reason", "native_finish_reason"].iter().any(|key| CUT_OFF.iter().any(|reason| choice[key] == *reason)) {
+    if was_cut_off(&choice) {
         return Err(GaveUp::OutputTokenLimit.into());
     }
     if calls.is_empty() {

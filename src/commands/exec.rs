@@ -14,8 +14,9 @@ use tokio::sync::mpsc;
 
 use super::Failed;
 use crate::agent::Console;
-use crate::contract::{Line, MAX_LINE_BYTES, Rejection, Request, parse_line};
+use crate::contract::{Line, MAX_LINE_BYTES, Refused, Rejection, Request, parse_line, without_bom};
 use crate::frames::{TerminalSize, ToGuest};
+use crate::model::Routes;
 use crate::serve::{Shutdown, write_line};
 use crate::trial::{Bridge, Cancel, Settings};
 
@@ -30,11 +31,14 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, settings: Settings) -> Result<ExitCode> {
     let file = &arguments.request_file;
-    let mut request = read_request(file).with_context(|| file.display().to_string())?;
+    let mut request = read_request(file, &settings.routes).with_context(|| file.display().to_string())?;
     request.agent = request.agent.into_command(arguments.argv).map_err(rejected)?;
     let keeps_result = settings.output_dir.is_some();
     let bridge = Bridge::new(settings)?;
-    let trial = bridge.admit_session(request).await.map_err(rejected)?;
+    let trial = bridge.admit_session(request).await;
+    let trial = trial.map_err(|rejection| {
+        rejected(bridge.models.routes.without_keys(Refused { cell_id: None, rejection }).rejection)
+    })?;
 
     let shutdown = Shutdown::on_signals()?;
     let (console, shown) = attach()?;
@@ -60,13 +64,14 @@ fn rejected(rejection: Rejection) -> anyhow::Error {
 }
 
 /// The whole file is one request, so it may be pretty-printed.
-fn read_request(path: &std::path::Path) -> Result<Request> {
+fn read_request(path: &std::path::Path, routes: &Routes) -> Result<Request> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_LINE_BYTES as u64).read_to_end(&mut bytes)?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    match parse_line(json) {
-        Line::Request(request) => Ok(*request),
-        Line::Refused(refused) if !refused.rejection.detail.starts_with("trailing") => Err(rejected(refused.rejection)),
+    let json = without_bom(&bytes);
+    let values = serde_json::Deserializer::from_slice(json).into_iter::<serde::de::IgnoredAny>();
+    match (values.take(2).filter(Result::is_ok).count(), parse_line(json)) {
+        (_, Line::Request(request)) => Ok(*request),
+        (..=1, Line::Refused(refused)) => Err(rejected(routes.without_keys(refused).rejection)),
         _ => bail!("it must hold exactly one request; pick one with `head -n 1`"),
     }
 }

@@ -5,7 +5,6 @@ mod check;
 mod exec;
 mod export;
 mod qualify;
-mod repository;
 mod seal;
 
 use std::io::IsTerminal;

@@ -21,6 +21,10 @@ struct Cancel {
     cancel: String,
 }
 
+pub fn without_bom(line: &[u8]) -> &[u8] {
+    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)
+}
+
 pub fn parse_line(bytes: &[u8]) -> Line {
     let text = match str::from_utf8(bytes) {
         Ok(text) => text,

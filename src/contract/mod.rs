@@ -17,14 +17,16 @@ pub use agent::{Agent, AgentKind, AgentOptions, CallLimits, RepositoryOptions};
 pub use cell::CellId;
 pub use digest::{Ref, package_digest, tree_digest};
 pub use identity::Identity;
-pub use line::{Line, MAX_LINE_BYTES, parse_line};
-pub use package::{CONTRACT, INSTRUCTION, MAX_FILES, Package, Tree, WITHHELD_SEGMENTS, as_text, is_executable};
+pub use line::{Line, MAX_LINE_BYTES, parse_line, without_bom};
+pub use package::{
+    CONTRACT, INSTRUCTION, MAX_FILES, Package, Tree, WITHHELD_SEGMENTS, as_text, bytes_on_tmpfs, is_executable,
+};
 pub use path::SafePath;
 pub use rejection::{CheckOutcome, CheckedLine, Refused, Rejection, RejectionCause};
 pub use request::{Exchange, Limits, MIB, Request, RouteName, SCHEMA_VERSION, TrialRequest};
 pub use result::{
     Artifacts, CandidateCause, Effective, InfrastructureCause, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS,
-    Outcome, TrialResult, Usage,
+    Outcome, TrialResult, Usage, cut_mark,
 };
 pub use stop::{Fault, GaveUp, Stop};
 

@@ -37,6 +37,11 @@ pub fn is_executable(content: &[u8]) -> bool {
     content.starts_with(b"#!")
 }
 
+/// A tmpfs stores whole pages.
+pub fn bytes_on_tmpfs(files: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
+    files.map(|content| content.as_ref().len().next_multiple_of(4096) as u64).sum()
+}
+
 /// The content as text, unless it is binary.
 pub fn as_text(content: &[u8]) -> Option<&str> {
     str::from_utf8(content).ok().filter(|_| memchr::memchr(0, content).is_none())
@@ -112,9 +117,9 @@ impl Package {
         after.next().is_some_and(|(path, _)| path.starts_with(&prefix))
     }
 
-    /// What the working copy takes up on a tmpfs, which stores whole pages.
+    /// What the working copy takes up.
     pub fn bytes_on_tmpfs(&self) -> u64 {
-        self.repository.values().map(|content| content.len().next_multiple_of(4096) as u64).sum()
+        bytes_on_tmpfs(self.repository.values())
     }
 }
 

@@ -158,3 +158,8 @@ impl Default for Effective {
         }
     }
 }
+
+/// Stands where evidence was cut.
+pub fn cut_mark(bytes: u64) -> String {
+    format!("\n[pier-bridge cut {bytes} bytes here]\n")
+}

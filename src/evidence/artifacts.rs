@@ -1,4 +1,4 @@
-//! Seals all that a trial produced into a result that keeps to the artifact limits.
+//! Turns all that a trial produced into a result that keeps to the artifact limits.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use super::{Submission, Trajectory, atif};
 use crate::contract::RejectionCause::PackageTooLarge;
 use crate::contract::{
     AgentKind, Artifacts, Effective, Exchange, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref,
-    Rejection, Request, SafePath, Stop, TrialResult,
+    Rejection, Request, SafePath, Stop, TrialResult, cut_mark,
 };
 
 pub type Files = BTreeMap<SafePath, Vec<u8>>;
@@ -30,19 +30,14 @@ pub struct Report {
     /// The `completion` agent's answer.
     pub output: Option<String>,
     pub rejected: Files,
+    /// The name of a command agent's log directory.
+    pub session: Option<String>,
     /// By their path under `/logs/agent`.
     pub logs: Files,
     pub trajectory: Trajectory,
     pub configuration: Value,
     /// The members of `result.json` that do not follow from the outcome.
     pub facts: serde_json::Map<String, Value>,
-}
-
-impl Report {
-    /// The name of a command agent's log directory.
-    pub(super) fn session(&self) -> Option<&str> {
-        self.facts.get("session")?.as_str()
-    }
 }
 
 /// A bound result returns every file, so a package can be too large before the agent has changed anything.
@@ -61,15 +56,17 @@ pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
     }
 }
 
-pub fn seal(request: &Request, report: &Report) -> TrialResult {
+pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     let baseline = &request.package.repository;
     let patch = report.submission.patch(baseline);
     let candidate = match &report.stop {
         None => report.submission.to_candidate(baseline, &patch, request.exchange.is_some(), report.output.as_deref()),
         Some(stop) => Err(stop.clone()),
     };
+    let mut patch_omitted = false;
     let (outcome, artifacts) = candidate.unwrap_or_else(|stop| {
-        let fits = !patch.is_empty() && patch.len() <= MAX_ARTIFACT_BYTES;
+        let fits = (1..=MAX_ARTIFACT_BYTES).contains(&patch.len());
+        patch_omitted = patch.len() > MAX_ARTIFACT_BYTES;
         let work_so_far = fits.then(|| (known("stopped/candidate.patch"), patch));
         let model_sets_the_pace = !matches!(request.agent.kind, AgentKind::Completion { .. });
         (stop.into_outcome(model_sets_the_pace), work_so_far.into_iter().collect())
@@ -84,7 +81,7 @@ pub fn seal(request: &Request, report: &Report) -> TrialResult {
     trajectory["format"] = FORMAT.into();
     let sacrifices = [Text("messages"), Items("events", 0), Items("messages", 0), Items("responses", 0)];
     bundle.add(known("trajectory.json"), json_to_fit(trajectory, bundle.room(2 * share), "cut", &sacrifices));
-    let session = report.session().map(|session| format!("/{session}")).unwrap_or_default();
+    let session = report.session.as_ref().map(|session| format!("/{session}")).unwrap_or_default();
     let session_id = request.cell.trial_name() + &session;
     let transcript = atif::transcript(&report.trajectory, &session_id, &report.agent_name, &request.route.model);
     bundle.add(
@@ -100,7 +97,8 @@ pub fn seal(request: &Request, report: &Report) -> TrialResult {
     });
     report.facts.iter().for_each(|(name, fact)| result[name] = fact.clone());
     let files = [("rejected_worktree", &report.rejected), ("logs", &report.logs)];
-    let omitted = bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
+    let omitted =
+        usize::from(patch_omitted) + bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
     if omitted > 0 {
         result["files_omitted"] = omitted.into();
     }
@@ -166,7 +164,7 @@ fn encode_to_fit(content: &[u8], room: usize) -> Option<(&'static str, String)> 
                 return Some((".base64", BASE64_STANDARD.encode(content)));
             }
             let head = &content[..fitting - MARK_BYTES];
-            let mark = format!("\n[pier-bridge cut {} bytes here]\n", content.len() - head.len());
+            let mark = cut_mark((content.len() - head.len()) as u64);
             Some((".base64", BASE64_STANDARD.encode([head, mark.as_bytes()].concat())))
         }
     }

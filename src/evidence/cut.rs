@@ -4,6 +4,8 @@ use std::io;
 
 use serde_json::Value;
 
+use crate::contract::cut_mark;
+
 /// What to give up of a JSON document, by top-level key.
 pub enum Sacrifice {
     /// Shorten its long strings.
@@ -66,7 +68,7 @@ fn shorten_strings(value: &mut Value, keep: usize) -> bool {
 pub fn text_to_fit(text: &str, max_bytes: usize) -> String {
     let half = max_bytes.saturating_sub(MARK_BYTES) / 2;
     let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len().saturating_sub(half)));
-    format!("{}\n[pier-bridge cut {} bytes here]\n{}", &text[..head], tail.saturating_sub(head), &text[tail..])
+    [&text[..head], &cut_mark(tail.saturating_sub(head) as u64), &text[tail..]].concat()
 }
 
 pub const MARK_BYTES: usize = 48;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use rust_decimal::Decimal;
@@ -14,6 +15,7 @@ use super::append_line;
 
 pub struct Ledger {
     file: File,
+    appending: Mutex<()>,
     next_call: AtomicU64,
     /// What earlier runs spent. A call whose cost is unknown counts with its worst case.
     pub spent_before: Decimal,
@@ -54,17 +56,24 @@ impl Ledger {
         }
         file.set_len(whole_bytes)?;
         let next_call = charges.keys().max().map_or(1, |last| last + 1).into();
-        Ok(Self { file, next_call, spent_before: charges.values().sum() })
+        Ok(Self { file, appending: Mutex::new(()), next_call, spent_before: charges.values().sum() })
     }
 
     /// Returns the call's number once its entry would survive a power cut.
     pub fn reserve(&self, trial: &str, usd: Decimal) -> io::Result<u64> {
         let call = self.next_call.fetch_add(1, Ordering::Relaxed);
-        append_line(&self.file, &Entry { call, trial: trial.into(), state: State::Reserved, usd })?;
+        self.append(&Entry { call, trial: trial.into(), state: State::Reserved, usd })?;
         self.file.sync_data().map(|()| call)
     }
 
     pub fn book(&self, call: u64, trial: &str, usd: Decimal) -> io::Result<()> {
-        append_line(&self.file, &Entry { call, trial: trial.into(), state: State::Booked, usd })
+        self.append(&Entry { call, trial: trial.into(), state: State::Booked, usd })
+    }
+
+    /// A full disk can take half a line, which the next entry must not continue.
+    fn append(&self, entry: &Entry) -> io::Result<()> {
+        let _alone = self.appending.lock().unwrap_or_else(PoisonError::into_inner);
+        let length = self.file.metadata()?.len();
+        append_line(&self.file, entry).or_else(|error| self.file.set_len(length).and(Err(error)))
     }
 }

@@ -11,7 +11,7 @@ mod submission;
 mod trajectory;
 mod viewer;
 
-pub use artifacts::{Files, Report, check_bound_package, seal};
+pub use artifacts::{Files, Report, assemble, check_bound_package};
 pub use atif::text_of;
 pub use store::{Attempt, Store};
 pub use submission::Submission;

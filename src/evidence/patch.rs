@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
+use gix_imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
 use sha1::{Digest, Sha1};
 
 use crate::contract::{as_text, is_executable};

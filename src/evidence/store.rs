@@ -1,4 +1,4 @@
-//! The output directory. `trial-result.json` is written last and atomically: a trial is stored once that exists.
+//! The output directory. `trial-result.json` is written atomically: a trial is stored once that exists.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -17,6 +17,7 @@ use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
 use crate::contract::{CellId, Ref, Rejection, Request, TrialResult};
 
 const FORMAT: &str = "pier-bridge-output/1";
+const SUMMARY: &str = "result.json";
 const RESULT_LINE: &str = "trial-result.json";
 
 pub struct Store {
@@ -80,14 +81,22 @@ impl Store {
     }
 
     /// The cell's stored result, unless it has to run (again).
-    pub fn resume(&self, cell: &CellId, fingerprint: &Ref) -> Result<Option<TrialResult>, Rejection> {
-        let name = cell.trial_name();
-        match read_final(&self.root.join(&name)) {
+    pub fn resume(&self, request: &Request, agent: &str, fingerprint: &Ref) -> Result<Option<TrialResult>, Rejection> {
+        let (cell, name) = (&request.cell, request.cell.trial_name());
+        let trial = self.root.join(&name);
+        match read_final(&trial) {
             Ok(Some((stored, _))) if stored != *fingerprint => Err(DuplicateCell.because(format!(
                 "cell_id: --output-dir holds a result for {cell} from another request, route, image or replay mode; \
                  use another cell_id or directory"
             ))),
-            Ok(stored) => Ok(stored.map(|(_, result)| result)),
+            Ok(Some((_, result))) => {
+                // A crash can come between the line and the rest.
+                if !trial.join(SUMMARY).exists() {
+                    let _ = self.watch(unpack(&trial, request, &result, agent, Timestamp::now()));
+                }
+                Ok(Some(result))
+            }
+            Ok(None) => Ok(None),
             Err(error) => Err(DuplicateCell.because(format!(
                 "cell_id: the result stored for {cell} cannot be read ({error}); remove {name}/{RESULT_LINE} to run it again"
             ))),
@@ -111,10 +120,10 @@ impl Store {
 
     /// Brings the viewer's totals up to date. Nothing else depends on them.
     pub fn summarize(&self) {
-        let path = self.root.join("result.json");
+        let path = self.root.join(SUMMARY);
         if read_json::<Value>(&path).is_ok_and(|stored| stored.is_none_or(|it| it["generator"] == viewer::GENERATOR)) {
             let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
-            let trials = entries.filter_map(|entry| read_json(&entry.path().join("result.json")).ok().flatten());
+            let trials = entries.filter_map(|entry| read_json(&entry.path().join(SUMMARY)).ok().flatten());
             let _ = self.watch(write_atomically(&path, &viewer::job(&self.root, trials)));
         }
     }
@@ -175,33 +184,39 @@ impl Attempt {
     }
 
     fn write(&self, request: &Request, report: &Report, result: &TrialResult) -> io::Result<()> {
-        let session = report.session().map(|session| format!("exec/{session}/"));
+        let (own_line, line) = (self.directory.join(RESULT_LINE), self.trial.join(RESULT_LINE));
+        let replaces = self.cell.resumable || read_final(&self.trial).is_ok_and(|stored| stored.is_none());
+        // The line goes first, since a crash before it is on disk means paying again.
+        if replaces {
+            unless_missing(fs::remove_file(&line))?;
+            unless_missing(fs::remove_file(self.trial.join(SUMMARY)))?;
+            write_atomically(&self.trial.join("cell.json"), &self.cell)?;
+        }
+        write_atomically(&own_line, result)?;
+        if replaces {
+            // A file system without hard links gets a copy.
+            fs::hard_link(&own_line, &line).or_else(|_| write_atomically(&line, result))?;
+            File::open(&self.trial)?.sync_all()?;
+        }
+        let session = report.session.as_ref().map(|session| format!("exec/{session}/"));
         for (path, content) in &report.logs {
             if session.as_ref().is_some_and(|session| path.starts_with(session)) {
                 write_copy(&self.trial.join("agent").join(&**path), content)?;
             }
         }
-        let own_line = self.directory.join(RESULT_LINE);
-        write_atomically(&own_line, result)?;
-        if !self.cell.resumable && read_final(&self.trial).map_or(true, |stored| stored.is_some()) {
-            return Ok(());
-        }
-
-        let line = self.trial.join(RESULT_LINE);
-        unless_missing(fs::remove_file(&line))?;
-        unless_missing(fs::remove_dir_all(self.trial.join("artifacts")))?;
-        for (path, content) in &result.artifacts {
-            write_copy(&self.trial.join("artifacts").join(&**path), content.as_bytes())?;
-        }
-        let transcript = result.artifacts.get("transcript.json").map_or("", String::as_str);
-        write_copy(&self.trial.join("agent/trajectory.json"), transcript.as_bytes())?;
-        let summary = viewer::trial(request, result, &report.agent_name, &self.trial, self.started);
-        write_copy(&self.trial.join("result.json"), summary.to_string().as_bytes())?;
-        write_atomically(&self.trial.join("cell.json"), &self.cell)?;
-        // A file system without hard links gets a copy.
-        fs::hard_link(&own_line, &line).or_else(|_| write_atomically(&line, result))?;
-        File::open(&self.trial)?.sync_all()
+        if replaces { unpack(&self.trial, request, result, &report.agent_name, self.started) } else { Ok(()) }
     }
+}
+
+/// Writes the files that follow from the result line, `SUMMARY` last.
+fn unpack(trial: &Path, request: &Request, result: &TrialResult, agent: &str, started: Timestamp) -> io::Result<()> {
+    unless_missing(fs::remove_dir_all(trial.join("artifacts")))?;
+    for (path, content) in &result.artifacts {
+        write_copy(&trial.join("artifacts").join(&**path), content.as_bytes())?;
+    }
+    let transcript = result.artifacts.get("transcript.json").map_or("", String::as_str);
+    write_copy(&trial.join("agent/trajectory.json"), transcript.as_bytes())?;
+    write_copy(&trial.join(SUMMARY), viewer::trial(request, result, agent, trial, started).to_string().as_bytes())
 }
 
 fn read_final(trial: &Path) -> io::Result<Option<(Ref, TrialResult)>> {

@@ -73,6 +73,10 @@ pub enum Answer {
         status: u16,
         body: String,
     },
+    /// Over `max_response_bytes`. Only what says its cost and why it ended is kept.
+    Oversized {
+        outline: Value,
+    },
     /// No connection was made, so nothing was billed.
     Unreachable {
         why: String,

@@ -78,7 +78,7 @@ impl Model {
         if body.len() > self.limits.max_request_bytes {
             return Err(GaveUp::RequestLimit.into());
         }
-        let worst_case = self.worst_case(body.len(), max_output_tokens);
+        let worst_case = self.route.worst_case(body.len(), max_output_tokens);
         let own = self.own_budget.reserve(worst_case, &self.clock).await.map_err(|_| GaveUp::CostLimit)?;
         let digest = Ref::of(&body);
         log::debug!("{}: call {turn}, {} bytes, at most ${worst_case}", self.cell, body.len());
@@ -120,13 +120,6 @@ impl Model {
         self.first_divergence.get().copied()
     }
 
-    /// A byte is at most one token, and a cache write costs up to twice the prompt price.
-    fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
-        let price = |price: Option<f64>| price.and_then(usd).unwrap_or_default() / Decimal::from(1_000_000);
-        let prompt = Decimal::from(2 * request_bytes) * price(self.route.max_prompt_price);
-        (prompt + Decimal::from(max_output_tokens) * price(self.route.max_completion_price)).normalize()
-    }
-
     async fn send(
         &self,
         api: Api,
@@ -137,6 +130,10 @@ impl Model {
         abandoned: impl Fn() -> bool,
     ) -> Result<Reply, Stop> {
         let entry = self.journal(worst_case).await?;
+        if self.cancelled.is_cancelled() {
+            self.book(entry, Some(Decimal::ZERO));
+            return Err(Stop::Cancelled);
+        }
         reservations.iter_mut().for_each(Reservation::commit);
         let generation_id = OnceLock::new();
         let post = transport::post(&self.route, api, body, &self.limits, &generation_id);
@@ -149,9 +146,7 @@ impl Model {
         let reply = self.conclude(api, call, worst_case, reservations);
 
         let cost = self.record.trajectory().responses[reply.call].cost_usd;
-        if let (Some(attempt), Some(entry), Some(cost)) = (&self.record.attempt, entry, cost) {
-            attempt.book(entry, cost);
-        }
+        self.book(entry, cost);
         if let Err(Stop::Fault(Fault::ProviderIdentity | Fault::UnexpectedField, why)) = &reply.response {
             // Such calls are billed, so a broken pin must not get to burn a whole batch.
             self.route.closed.get_or_init(|| format!("an earlier call closed this route: {why}"));
@@ -169,6 +164,13 @@ impl Model {
         written.map_err(|why| Stop::Exception("output_directory", why))
     }
 
+    /// A call of unknown cost keeps its reservation in the ledger.
+    fn book(&self, entry: Option<u64>, cost: Option<Decimal>) {
+        if let (Some(attempt), Some(entry), Some(cost)) = (&self.record.attempt, entry, cost) {
+            attempt.book(entry, cost);
+        }
+    }
+
     fn refuse(&self, api: Api, digest: Ref, fault: Fault, why: String) -> Reply {
         self.conclude(api, Call::new(digest, Answer::Refused { fault, why }), Decimal::ZERO, Vec::new())
     }
@@ -182,7 +184,7 @@ impl Model {
             _ => None,
         };
         if let (true, None, Err(stop @ Stop::Fault(..))) = (call.late, &bad_request, &response) {
-            self.late_fault.get_or_init(|| stop.clone());
+            self.late_fault.get_or_init(|| if self.cancelled.is_cancelled() { Stop::Cancelled } else { stop.clone() });
         }
         let cost_usd = if self.replay.is_some() { Some(Decimal::ZERO) } else { cost };
         Reply { call: self.record.call(Call { tokens, cost_usd, message: None, ..call }), response, bad_request }

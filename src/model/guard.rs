@@ -1,7 +1,7 @@
 //! Judges a provider's answer, failing closed. No I/O: a replayed answer goes through the same code.
 
 use rust_decimal::Decimal;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::api::{Api, is_listed};
 use super::budget::usd;
@@ -14,9 +14,16 @@ const CHOICE_KEYS: &str = "index message finish_reason native_finish_reason logp
 const MESSAGE_KEYS: &str =
     "role content refusal reasoning reasoning_details tool_calls annotations images audio name model";
 const TOOL_CALL_KEYS: &str = "id type index function";
-/// How OpenRouter, vLLM, llama.cpp, Anthropic and OpenAI word a prompt that is too long.
-const OVERFLOW_PHRASES: [&str; 5] =
-    ["maximum context length", "context size", "prompt is too long", "input is too long", "context window"];
+/// How OpenRouter, the providers behind it, vLLM and llama.cpp word a prompt that is too long.
+const OVERFLOW_PHRASES: [&str; 7] = [
+    "maximum context length",
+    "context size",
+    "context window",
+    "prompt is too long",
+    "input is too long",
+    "exceeded model token limit",
+    "input token count",
+];
 /// How llama.cpp words output of the model's that it cannot parse.
 const UNPARSABLE_OUTPUT: &str = "Failed to parse input at pos";
 
@@ -34,8 +41,14 @@ pub fn judge(api: Api, route: &Route, answer: &Answer) -> Verdict {
         }
         Answer::Refused { fault, why } => (true, Value::Null, Err(fault.because(why))),
         Answer::Broken { fault, why } => (false, Value::Null, Err(fault.because(why))),
+        Answer::Oversized { outline } if was_cut_off(outline) => {
+            (false, outline.clone(), Err(GaveUp::OutputTokenLimit.into()))
+        }
+        Answer::Oversized { outline } => {
+            (false, outline.clone(), Err(Fault::ResponseLimit.because("the response is over agent.max_response_bytes")))
+        }
         Answer::Http { status, body: text } => {
-            let body = serde_json::from_str(text).unwrap_or(Value::Null);
+            let body = parse(text);
             let response = if *status == 200 { Ok(()) } else { Err(refusal(route, *status, &body, text)) };
             // No tokens were made, unless the request timed out on the way.
             ((400..500).contains(status) && *status != 408, body, response)
@@ -51,6 +64,42 @@ pub fn judge(api: Api, route: &Route, answer: &Answer) -> Verdict {
         _ => (tokens, cost),
     };
     Verdict { tokens, cost: cost.filter(|_| route.kind == Kind::OpenRouter), response }
+}
+
+/// What `judge` needs of a response that is too large to keep.
+pub fn outline(text: &str) -> Value {
+    let body = parse(text);
+    let choice = &body["choices"][0];
+    let usage = Some(&body["usage"]).filter(|usage| usage.to_string().len() < 4096);
+    let reason = |key: &str| choice[key].as_str().filter(|reason| reason.len() < 100);
+    json!({"usage": usage, "finish_reason": reason("finish_reason"), "native_finish_reason": reason("native_finish_reason")})
+}
+
+/// Arguments that the token cap cut off come with `finish_reason: "tool_calls"`; only the native reason tells.
+pub fn was_cut_off(choice: &Value) -> bool {
+    let is_cap = |reason| is_listed("length max_tokens max_output_tokens MAX_TOKENS", reason);
+    ["finish_reason", "native_finish_reason"].iter().any(|key| choice[key].as_str().is_some_and(is_cap))
+}
+
+/// Null if it is not JSON. JSON allows half of a surrogate pair, which a model can produce and Rust cannot hold.
+fn parse(text: &str) -> Value {
+    serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_lone_surrogates(text))).unwrap_or_default()
+}
+
+fn without_lone_surrogates(text: &str) -> String {
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let (mut mended, mut rest) = (String::new(), text);
+    while let Some(backslash) = rest.find('\\') {
+        let (plain, escape) = rest.split_at(backslash);
+        let (length, replacement) = match (unit(escape), escape.get(6..).and_then(unit)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => (12, None),
+            (Some(0xd800..0xe000), _) => (6, Some("\u{fffd}")),
+            _ => (if escape.starts_with("\\\\") { 2 } else { 1 }, None),
+        };
+        mended.extend([plain, replacement.unwrap_or(&escape[..length])]);
+        rest = &escape[length..];
+    }
+    mended + rest
 }
 
 fn tokens(api: Api, usage: &Value) -> Tokens {

@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 pub use api::Api;
 pub use budget::{Budget, usd};
 pub use calls::{Model, Reply};
+pub use guard::was_cut_off;
 pub use routes::{Route, Routes};
 use rust_decimal::Decimal;
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::contract::CellId;
+use crate::contract::{CellId, without_bom};
 use crate::evidence::Recording;
 
 pub struct Replay {
@@ -52,7 +52,7 @@ impl Replay {
                 break;
             }
             end += line.len() as u64;
-            let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+            let json = without_bom(&line);
             if json.trim_ascii().is_empty() {
                 continue;
             }

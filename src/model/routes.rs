@@ -4,10 +4,12 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
+use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use url::{Host, Url};
 
 use super::transport::Key;
+use super::usd;
 use crate::contract::{Refused, Rejection, RejectionCause, RouteName};
 
 #[derive(Deserialize)]
@@ -140,6 +142,13 @@ impl Route {
 
     fn is(&self, name: &RouteName) -> bool {
         self.endpoint == name.endpoint && self.model == name.model && self.provider == name.provider
+    }
+
+    /// The most that a call can cost. A byte is at most one token, and a cache write costs up to twice the prompt price.
+    pub fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
+        let price = |price: Option<f64>| price.and_then(usd).unwrap_or_default() / Decimal::from(1_000_000);
+        let prompt = Decimal::from(2 * request_bytes) * price(self.max_prompt_price);
+        (prompt + Decimal::from(max_output_tokens) * price(self.max_completion_price)).normalize()
     }
 
     /// Claude's prompt cache is opt-in.

@@ -7,12 +7,16 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::api::Api;
+use super::guard;
 use super::routes::{Kind, Route};
 use crate::contract::{CallLimits, Fault};
 use crate::evidence::Answer;
 
 /// A shorter key is a local server's placeholder, and could be any word of a file.
 const MIN_SECRET_BYTES: usize = 16;
+
+/// A response states its cost at its end, so reading goes this far past the limit.
+const OVERREAD_BYTES: usize = 4 << 20;
 
 pub struct Key(SecretString);
 
@@ -70,8 +74,11 @@ pub async fn post(
             generation_id.get_or_init(|| redact(id.chars().take(200).collect(), false));
         }
         let mut body = Vec::new();
-        while body.len() <= limits.max_response_bytes
-            && let Some(chunk) = response.chunk().await?
+        // For a refusal, the status alone says that nothing was billed.
+        let is_refusal = response.status().is_client_error();
+        while body.len() <= limits.max_response_bytes + OVERREAD_BYTES
+            && let Some(chunk) =
+                response.chunk().await.or_else(|error| if is_refusal { Ok(None) } else { Err(error) })?
         {
             body.extend_from_slice(&chunk);
         }
@@ -86,8 +93,7 @@ pub async fn post(
             if never_sent { Answer::Unreachable { why } } else { broken(Fault::TransportFailure, why) }
         }
         Ok(Ok((200, body))) if body.len() > limits.max_response_bytes => {
-            let limit = limits.max_response_bytes;
-            broken(Fault::ResponseLimit, format!("the response is over agent.max_response_bytes ({limit})"))
+            Answer::Oversized { outline: guard::outline(&redact(String::from_utf8_lossy(&body).into_owned(), false)) }
         }
         Ok(Ok((200, body))) => match String::from_utf8(body) {
             Ok(body) => Answer::Http { status: 200, body: without_account(redact(body, false)) },

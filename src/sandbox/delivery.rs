@@ -67,7 +67,7 @@ impl Depot {
         mountpoint.take_if(|_| inspected.is_err_and(|error| status(&error) == Some(404)));
         if mountpoint.is_none() {
             drop(mountpoint);
-            let _ = deliver(engine, &[], &CancellationToken::new()).await;
+            let _ = fill_volumes(engine, &[], &CancellationToken::new()).await;
         }
     }
 
@@ -81,7 +81,7 @@ impl Depot {
                 if bytes > MAX_SHARED_BYTES {
                     break;
                 }
-                companions.extend(parcel.delivery.set(SetOnce::new()).is_ok().then_some(parcel));
+                companions.extend(parcel.claim().then_some(parcel));
             }
             queued.pop_front();
         }
@@ -105,6 +105,11 @@ impl Parcel {
         parcel
     }
 
+    /// True for the one caller that is to deliver it, or to see that nobody does.
+    fn claim(&self) -> bool {
+        self.delivery.set(SetOnce::new()).is_ok()
+    }
+
     /// The caller then owns the volume.
     pub(super) async fn deliver(self: &Arc<Self>, released: &CancellationToken) -> Delivery {
         if self.bytes > MAX_SHARED_BYTES {
@@ -115,9 +120,10 @@ impl Parcel {
             None => while_alive(&self.engine.docker, depot.turn.lock()).await.ok(),
             Some(_) => None,
         };
-        if self.delivery.set(SetOnce::new()).is_ok() {
+        let leads = self.claim();
+        if leads {
             let parcels = [vec![self.clone()], depot.companions(self)].concat();
-            let volumes = deliver(&self.engine, &parcels, &CancellationToken::new()).await;
+            let volumes = fill_volumes(&self.engine, &parcels, &CancellationToken::new()).await;
             for (index, parcel) in parcels.iter().enumerate() {
                 let delivery = volumes.as_ref().map(|volumes| volumes[index].clone()).map_err(Failure::clone);
                 let _ = parcel.delivery.get().map(|slot| slot.set(delivery));
@@ -126,14 +132,14 @@ impl Parcel {
         drop(turn);
         match self.shared_delivery().await {
             Some(Ok(volume)) => Ok(volume),
+            Some(Err(failure)) if leads && failure.removal.is_err() => Err(failure),
             // It may have been another package's fault, or long ago.
-            Some(Err(Failure { removal: Ok(()), .. })) | None => self.deliver_alone(released).await,
-            Some(Err(failure)) => Err(failure),
+            _ => self.deliver_alone(released).await,
         }
     }
 
     async fn deliver_alone(self: &Arc<Self>, released: &CancellationToken) -> Delivery {
-        Ok(deliver(&self.engine, std::slice::from_ref(self), released).await?.remove(0))
+        Ok(fill_volumes(&self.engine, std::slice::from_ref(self), released).await?.remove(0))
     }
 
     async fn shared_delivery(&self) -> Option<Delivery> {
@@ -142,7 +148,7 @@ impl Parcel {
 
     /// For a trial that never got a sandbox. Dropping the future does not stop the removal.
     pub async fn discard(self: Arc<Self>) -> Result<(), String> {
-        if self.delivery.set(SetOnce::new()).is_ok() {
+        if self.claim() {
             return Ok(());
         }
         let chores = self.engine.chores.clone();
@@ -158,7 +164,7 @@ impl Parcel {
 }
 
 /// One volume for each parcel, or none at all.
-async fn deliver(
+async fn fill_volumes(
     engine: &Arc<Engine>,
     parcels: &[Arc<Parcel>],
     abort: &CancellationToken,

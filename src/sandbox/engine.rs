@@ -48,7 +48,7 @@ impl Engine {
             anyhow::Ok(docker)
         };
         let docker = reach.await.map_err(|error| {
-            anyhow!("cannot reach the Docker engine ({error:#}); start Docker, or point DOCKER_HOST at an engine")
+            anyhow!("cannot reach the Docker engine ({error:#}); start Docker, or point DOCKER_HOST at a unix:// or tcp:// one")
         })?;
         let (info, image) = tokio::try_join!(call(&docker, docker.info()), Image::resolve(&docker, image))?;
         let cpus = info.ncpu.unwrap_or(1) as u32;

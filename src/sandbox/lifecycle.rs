@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use bollard::container::AttachContainerResults;
 use bollard::query_parameters::{AttachContainerOptions, EventsOptions, WaitContainerOptions};
 use futures_util::StreamExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::container::Container;
@@ -84,8 +84,8 @@ impl Life {
     async fn accompany(&self, name: &str, attached: AttachContainerResults, outbox: Outbox) -> Loss {
         match self.link.pump(attached, outbox, &self.engine.docker, &self.clock, &self.request.limits).await {
             Ending::Broken(why) => Loss::Broken(why),
-            Ending::Closed(last_words) => match timeout(Duration::from_secs(5), Box::pin(self.inquest(name))).await {
-                Ok(Some(loss)) if last_words.is_empty() => loss,
+            Ending::Closed(last_words) => match Box::pin(self.inquest(name)).await {
+                Some(loss) if last_words.is_empty() => loss,
                 _ if last_words.is_empty() => Loss::Broken("the Docker engine dropped the sandbox's stream".into()),
                 _ => Loss::Broken(format!("the guest failed: {last_words}")),
             },
@@ -96,10 +96,9 @@ impl Life {
     async fn inquest(&self, name: &str) -> Option<Loss> {
         let filters = HashMap::from([("container".to_owned(), vec![name.to_owned()])]);
         let options = EventsOptions { since: Some("1".into()), until: None, filters: Some(filters) };
-        let mut events = pin!(self.engine.docker.events(Some(options)));
+        let mut events = pin!(self.engine.docker.events(Some(options)).take_until(sleep(Duration::from_secs(8))));
         let (mut killed, mut oom_at, mut died) = (false, None, None);
-        while let Some(event) = events.next().await {
-            let event = event.ok()?;
+        while let Some(Ok(event)) = events.next().await {
             let exit_code = event.actor.and_then(|actor| actor.attributes?.remove("exitCode"));
             match event.action.as_deref() {
                 Some("kill") => killed = true,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::contract::SafePath;
+use crate::contract::{SafePath, cut_mark};
 use crate::frames::{Excerpt, MAX_LOG_BYTES, MAX_LOG_FILES};
 
 /// Of each end of the terminal output.
@@ -63,7 +63,7 @@ fn join_at_cut(mut head: Vec<u8>, dropped: u64, mut tail: &[u8]) -> Vec<u8> {
         }
         tail = &tail[tail.iter().take(3).take_while(|byte| matches!(byte, 0x80..0xc0)).count()..];
         let dropped = dropped.saturating_add((uncut - head.len() - tail.len()) as u64);
-        head.extend(format!("\n[pier-bridge cut {dropped} bytes here]\n").bytes());
+        head.extend(cut_mark(dropped).bytes());
     }
     head.extend(tail);
     head

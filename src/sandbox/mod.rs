@@ -148,7 +148,7 @@ impl Sandbox {
         self.released.cancel();
         let mut removal = self.removal.clone();
         let removal = removal.wait_for(Option::is_some).await.ok().and_then(|removal| removal.clone());
-        removal.unwrap_or_else(|| Err("the container's keeper failed".into()))
+        removal.unwrap_or_else(|| Err("the task that owns the container panicked".into()))
     }
 }
 

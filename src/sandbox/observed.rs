@@ -33,8 +33,8 @@ pub fn verify(seen: &Observed, limits: &Limits) -> Result<(), Stop> {
         ("no network", seen.only_loopback),
         ("the size of /submission", seen.submission_tmpfs_bytes == bytes(limits.submission_mb())),
         ("the size of /scratch", seen.scratch_tmpfs_bytes == bytes(limits.scratch_mb())),
-        // The kernel counts in whole microseconds of each 100 ms.
-        ("limits.cpu", (seen.cpus - limits.cpu).abs() < 2e-5),
+        // The kernel counts in microseconds of each 100 ms, and systemd rounds up to a whole percent.
+        ("limits.cpu", (limits.cpu - 2e-5..limits.cpu + 0.01).contains(&seen.cpus)),
         ("limits.memory_mb", seen.memory_bytes == bytes(limits.memory_mb)),
         ("no swap", seen.swapless),
         ("limits.pids", seen.pids == u64::from(limits.pids)),

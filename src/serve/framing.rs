@@ -4,11 +4,10 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
 use serde::Serialize;
 
-use crate::contract::{Line, MAX_LINE_BYTES, Refused, RejectionCause, parse_line};
+use crate::contract::{Line, MAX_LINE_BYTES, Refused, RejectionCause, parse_line, without_bom};
 
-const BOM: &[u8] = "\u{feff}".as_bytes();
 /// The limit is on a line's content.
-const MAX_RAW_BYTES: usize = BOM.len() + MAX_LINE_BYTES + b"\r\n".len();
+const MAX_RAW_BYTES: usize = MAX_LINE_BYTES + "\u{feff}\r\n".len();
 
 /// The lines that are not blank.
 pub struct Lines<R> {
@@ -58,7 +57,7 @@ impl<R: Read> Iterator for Lines<R> {
             };
             self.number += 1;
             // On any line, since files are often joined with `cat`.
-            let content = raw.as_deref().map(|raw| raw.strip_prefix(BOM).unwrap_or(raw).trim_ascii_end());
+            let content = raw.as_deref().map(|raw| without_bom(raw).trim_ascii_end());
             let (bytes, line) = match content {
                 Some([]) => continue,
                 Some(content) if content.len() <= MAX_LINE_BYTES => (content.len(), parse_line(content)),

@@ -5,6 +5,7 @@ mod framing;
 mod progress;
 mod reader;
 mod shutdown;
+mod stderr;
 mod writer;
 
 use std::panic::AssertUnwindSafe;
@@ -15,13 +16,13 @@ use std::time::Duration;
 pub use cells::Cells;
 pub use framing::{Framed, Lines, write_line};
 use futures_util::FutureExt;
-pub use progress::install_logger;
 pub use shutdown::Shutdown;
+pub use stderr::install_logger;
 use tokio::sync::mpsc;
 
 use self::progress::Progress;
 use self::reader::{Checked, Item};
-use self::writer::{Answer, Ticket, Writer};
+use self::writer::{Output, Ticket, Writer};
 use crate::contract::Refused;
 use crate::trial::{self, Admitted, Bridge};
 
@@ -62,7 +63,7 @@ pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<Exit
 async fn dispatch(item: Item, sequence: u64, bridge: &Arc<Bridge>, cells: &Cells, writer: &Writer) {
     let Item { line, read_at, checked, read_ahead } = item;
     let mut ticket = Ticket { sequence, read_ahead: Some(read_ahead) };
-    let reject = |refused| Answer::Rejected(bridge.models.routes.without_keys(refused).at(line));
+    let reject = |refused| Output::Rejected(bridge.models.routes.without_keys(refused).at(line));
     let Checked { request, route, cancel, registration } = match checked {
         Ok(checked) => checked,
         Err(refused) => return writer.send(ticket, reject(refused)),
@@ -83,7 +84,7 @@ async fn dispatch(item: Item, sequence: u64, bridge: &Arc<Bridge>, cells: &Cells
     let trial = match admitted {
         Admitted::Run(trial) => trial,
         Admitted::Stored(result) => {
-            writer.send(ticket, Answer::Stored(result));
+            writer.send(ticket, Output::Stored(result));
             return cancel.token.run_until_cancelled(writer.room_for_stored_results()).await.unwrap_or_default();
         }
     };
@@ -91,6 +92,6 @@ async fn dispatch(item: Item, sequence: u64, bridge: &Arc<Bridge>, cells: &Cells
     tokio::spawn(async move {
         let result = AssertUnwindSafe(trial.run(cancel, None, || ticket.read_ahead = None)).catch_unwind().await;
         drop(registration);
-        writer.send(ticket, Answer::Ran(Box::new(result.unwrap_or_else(|panic| trial::crashed(cell, &*panic)))));
+        writer.send(ticket, Output::Ran(Box::new(result.unwrap_or_else(|panic| trial::crashed(cell, &*panic)))));
     });
 }

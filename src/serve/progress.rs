@@ -1,50 +1,16 @@
-//! Everything on stderr. A terminal gets a status line and a summary; a pipe gets only problems.
+//! What a run says of its progress. A terminal gets a status line and a summary; a pipe gets only problems.
 
 use std::collections::BTreeMap;
-use std::io::{IsTerminal, Write};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::io::IsTerminal;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, ProgressStyle};
+use indicatif::{HumanDuration, ProgressDrawTarget, ProgressState, ProgressStyle};
 
-use super::writer::Answer;
+use super::stderr::STATUS;
+use super::writer::Output;
 use crate::contract::{CheckOutcome, CheckedLine};
 use crate::trial::Bridge;
-
-/// Hidden until a run has its first line, and for good unless stderr is a terminal.
-static STATUS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
-
-struct Logger;
-
-pub fn install_logger(verbose: bool) {
-    let _ = log::set_logger(&Logger);
-    log::set_max_level(if verbose { log::LevelFilter::Debug } else { log::LevelFilter::Info });
-}
-
-impl log::Log for Logger {
-    /// Libraries log headers and bodies.
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("pier_bridge")
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            let line = format!("pier-bridge: {}\n", printable(&record.args().to_string()));
-            let _ = STATUS.suspend(|| std::io::stderr().write_all(line.as_bytes()));
-        }
-    }
-
-    fn flush(&self) {}
-}
-
-/// Text from a request, a model or a provider must not drive the terminal.
-fn printable(text: &str) -> String {
-    let escape = |character: char| match character.is_control() {
-        true => character.escape_default().collect(),
-        false => String::from(character),
-    };
-    text.chars().map(escape).collect()
-}
 
 pub struct Progress {
     bridge: Arc<Bridge>,
@@ -96,17 +62,17 @@ impl Progress {
     }
 
     /// Counts an answer, and keeps the status line out of its way if both go to the terminal.
-    pub fn write<T>(&self, answer: &Answer, write: impl FnOnce() -> T) -> T {
+    pub fn write<T>(&self, answer: &Output, write: impl FnOnce() -> T) -> T {
         self.counts().writing = true;
         let written = if std::io::stdout().is_terminal() { STATUS.suspend(write) } else { write() };
         let (label, is_scored) = match answer {
-            Answer::Rejected(CheckedLine { line, outcome, .. }) => {
+            Output::Rejected(CheckedLine { line, outcome, .. }) => {
                 if let CheckOutcome::Rejected(rejection) = outcome {
                     log::warn!("line {line} is rejected: {}", rejection.detail);
                 }
                 ("rejected".to_owned(), false)
             }
-            Answer::Ran(result) | Answer::Stored(result) => {
+            Output::Ran(result) | Output::Stored(result) => {
                 let (outcome, cell) = (&result.outcome, &result.cell_id);
                 let (cause, detail) = outcome.failure().unwrap_or_default();
                 let level =
@@ -120,7 +86,7 @@ impl Progress {
         let mut counts = self.counts();
         counts.writing = false;
         counts.written += 1;
-        counts.stored += u64::from(matches!(answer, Answer::Stored(_)));
+        counts.stored += u64::from(matches!(answer, Output::Stored(_)));
         counts.unscored += u64::from(!is_scored);
         *counts.outcomes.entry(label).or_default() += 1;
         written

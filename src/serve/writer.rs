@@ -13,13 +13,13 @@ use super::shutdown::Shutdown;
 use crate::contract::{CheckedLine, TrialResult};
 use crate::trial::Bridge;
 
-/// No new trial starts while more results than this wait for the reader.
+/// No new sandbox is made while more results than this wait for the reader.
 const MAX_DUE_RESULTS: usize = 16;
 /// Of fresh results, and of stored ones. They are counted apart, since stored ones can be waiting, under
 /// `--keep-order`, for a trial that has yet to start.
 const MAX_HELD_BYTES: usize = 128 << 20;
 
-pub enum Answer {
+pub enum Output {
     Rejected(CheckedLine),
     Ran(Box<TrialResult>),
     Stored(Box<TrialResult>),
@@ -32,7 +32,7 @@ pub struct Ticket {
     pub read_ahead: Option<Share>,
 }
 
-type Due = (Ticket, Answer);
+type Due = (Ticket, Output);
 
 #[derive(Clone)]
 pub struct Writer {
@@ -55,7 +55,7 @@ struct State {
     stored_bytes: usize,
 }
 
-impl Answer {
+impl Output {
     pub fn result(&self) -> Option<&TrialResult> {
         match self {
             Self::Rejected(_) => None,
@@ -110,7 +110,7 @@ impl Writer {
         let _ = self.backlog.stored_results_fit.subscribe().wait_for(|fit| *fit).await;
     }
 
-    pub fn send(&self, ticket: Ticket, answer: Answer) {
+    pub fn send(&self, ticket: Ticket, answer: Output) {
         self.backlog.update(|state| {
             *state.bytes_of(&answer) += answer.bytes();
             let due = match &mut state.order {
@@ -129,8 +129,8 @@ impl Writer {
 }
 
 impl State {
-    fn bytes_of(&mut self, answer: &Answer) -> &mut usize {
-        if matches!(answer, Answer::Stored(_)) { &mut self.stored_bytes } else { &mut self.fresh_bytes }
+    fn bytes_of(&mut self, answer: &Output) -> &mut usize {
+        if matches!(answer, Output::Stored(_)) { &mut self.stored_bytes } else { &mut self.fresh_bytes }
     }
 }
 
@@ -144,9 +144,9 @@ impl Backlog {
     }
 }
 
-fn write(answer: &Answer) -> std::io::Result<()> {
+fn write(answer: &Output) -> std::io::Result<()> {
     match answer {
-        Answer::Rejected(line) => write_line(line),
-        Answer::Ran(result) | Answer::Stored(result) => write_line(result),
+        Output::Rejected(line) => write_line(line),
+        Output::Ran(result) | Output::Stored(result) => write_line(result),
     }
 }

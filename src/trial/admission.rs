@@ -69,7 +69,8 @@ impl Bridge {
         let trial = Trial { bridge: self.clone(), request: Arc::new(request), route, engine };
         if let Some(store) = &self.store {
             if trial.engine.is_ok()
-                && let Some(stored) = store.resume(&trial.request.cell, &trial.fingerprint())?
+                && !cancel.token.is_cancelled()
+                && let Some(stored) = store.resume(&trial.request, agent::name(&trial.request), &trial.fingerprint())?
             {
                 return Ok(Admitted::Stored(Box::new(stored)));
             }

@@ -34,12 +34,14 @@ pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss>
         let directories = std::mem::take(&mut walk.unlisted);
         let names = directories.iter().map(|directory| directory.path.clone()).collect();
         let listings: Option<Vec<Listing>> = sandbox.demand(frames::Request::List(names)).await?;
-        let Some(listings) = listings.filter(|listings| listings.len() == directories.len()) else {
-            return Ok(too_many_entries());
-        };
-        directories.iter().zip(listings).for_each(|(directory, listing)| walk.visit(directory, listing));
+        match listings.filter(|listings| listings.len() == directories.len()) {
+            Some(listings) => {
+                directories.iter().zip(listings).for_each(|(directory, listing)| walk.visit(directory, listing))
+            }
+            None => walk.stop_at_entry_limit(directories),
+        }
         if walk.new_entries > MAX_NEW_ENTRIES {
-            return Ok(too_many_entries());
+            walk.stop_at_entry_limit(Vec::new());
         }
     }
     let mut contents = Vec::new();
@@ -49,11 +51,6 @@ pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss>
         contents.extend(batch.into_iter().zip(fetched.into_iter().chain(std::iter::repeat(None))));
     }
     Ok(walk.finish(contents, &request.agent.writable_prefixes))
-}
-
-fn too_many_entries() -> Capture {
-    let offence = EntryLimit.because(format!("the working copy has more than {MAX_NEW_ENTRIES} new entries"));
-    Capture { offence: Some(offence), ..Capture::default() }
 }
 
 struct Directory {
@@ -103,6 +100,13 @@ impl<'a> Walk<'a> {
             Entry::Special => self.offend(path, OutOfScopeEdit, "is a special file"),
             _ => self.offend(path, WorkspaceCapturePermission, "cannot be read"),
         }
+    }
+
+    /// Edits of the package's own files are still returned, as far as they have been seen.
+    fn stop_at_entry_limit(&mut self, unlisted: Vec<Directory>) {
+        self.offend("", EntryLimit, &format!("has more than {MAX_NEW_ENTRIES} new entries"));
+        self.unread.extend(unlisted.into_iter().chain(self.unlisted.drain(..)).map(|directory| directory.path));
+        self.changed.retain(|path, _| self.package.repository.contains_key(path));
     }
 
     fn visit(&mut self, directory: &Directory, listing: Listing) {

@@ -1,4 +1,4 @@
-//! The one pipeline that every agent goes through: start, observe, act, capture, tear down, seal.
+//! The one pipeline that every agent goes through: start, observe, act, capture, tear down, report.
 
 mod admission;
 mod cancel;
@@ -18,10 +18,10 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use self::capture::Capture;
-use crate::agent::{self, Agent, Console, Notes, Session};
+use crate::agent::{self, Actor, Console, Notes, Session};
 use crate::clock::Clock;
 use crate::contract::{AgentKind, Effective, Identity, Ref, Request, Stop, TrialResult};
-use crate::evidence::{Record, Report, seal};
+use crate::evidence::{Record, Report, assemble};
 use crate::frames::{self, Vitals};
 use crate::model::{Model, Route};
 use crate::sandbox::{self, Engine, Loss, Parcel, Room, Sandbox};
@@ -68,7 +68,7 @@ impl Trial {
         // Boxed, so that the thousands of trials that wait above stay small.
         let (report, _job) = Box::pin(self.attend(parcel, room, &record, &cancel, console)).await;
         let finish = tokio::task::spawn_blocking(move || {
-            let result = seal_or_own_up(&self.request, &report);
+            let result = assemble_or_own_up(&self.request, &report);
             record.attempt.iter().for_each(|attempt| attempt.finish(&self.request, &report, &result));
             result
         });
@@ -102,7 +102,7 @@ impl Trial {
         let model =
             Model::new(models, self.route.clone(), request, record.clone(), clock.clone(), cancel.token.clone());
         let session = if models.replaying() && console.is_none() { Session::fixed() } else { Session::now() };
-        let agent = Agent { request, model: &model, sandbox: &sandbox, session: &session };
+        let agent = Actor { request, model: &model, sandbox: &sandbox, session: &session };
 
         let mut story = Story::default();
         let mut job = None;
@@ -132,7 +132,7 @@ impl Trial {
         (self.report(story, &agent), job)
     }
 
-    async fn prepare(&self, agent: &Agent<'_>, story: &mut Story) -> Result<(), Stop> {
+    async fn prepare(&self, agent: &Actor<'_>, story: &mut Story) -> Result<(), Stop> {
         let started = Instant::now();
         let observed = agent.sandbox.prepare(&self.request, agent.env()).await?;
         story.timings.push(("start_s", started.elapsed()));
@@ -147,7 +147,7 @@ impl Trial {
 
     async fn work(
         &self,
-        agent: &Agent<'_>,
+        agent: &Actor<'_>,
         clock: &Clock,
         cancel: &Cancel,
         console: Option<Console>,
@@ -180,8 +180,8 @@ impl Trial {
         story.timings.push(("capture_s", started.elapsed()));
     }
 
-    fn report(&self, story: Story, agent: &Agent<'_>) -> Report {
-        let mut report = self.blank_report(verdict::judge(&story, &self.request.agent));
+    fn report(&self, story: Story, agent: &Actor<'_>) -> Report {
+        let mut report = self.blank_report(verdict::judge(&story, &self.request));
         report.trajectory = std::mem::take(&mut *agent.model.record.trajectory());
         report.trajectory.timed_out = story.act == Some(Err(Stop::Deadline));
         report.effective = Effective { teardown_completed: story.removal == Some(Ok(())), ..story.effective };
@@ -196,6 +196,7 @@ impl Trial {
         }
         if let (AgentKind::Command { argv }, Some(_)) = (&self.request.agent.kind, &story.act) {
             report.logs = agent.session.files(agent.sandbox.take_logs(), &report.agent_name, argv, &story.notes);
+            report.session = Some(agent.session.0.clone());
             facts["session"] = agent.session.0.as_str().into();
             facts["agent_exit_status"] = story.notes.exit_status.into();
         }
@@ -207,7 +208,7 @@ impl Trial {
 
     fn never_started(&self, stop: Stop, teardown_completed: bool) -> TrialResult {
         let effective = Effective { teardown_completed, ..Effective::default() };
-        seal(&self.request, &Report { effective, ..self.blank_report(Some(stop)) })
+        assemble(&self.request, &Report { effective, ..self.blank_report(Some(stop)) })
     }
 
     fn blank_report(&self, stop: Option<Stop>) -> Report {
@@ -247,9 +248,9 @@ impl Trial {
     }
 }
 
-/// Even a bug in sealing must not hide what was spent.
-fn seal_or_own_up(request: &Request, report: &Report) -> TrialResult {
-    std::panic::catch_unwind(AssertUnwindSafe(|| seal(request, report))).unwrap_or_else(|panic| TrialResult {
+/// Even a bug in the evidence must not hide what was spent.
+fn assemble_or_own_up(request: &Request, report: &Report) -> TrialResult {
+    std::panic::catch_unwind(AssertUnwindSafe(|| assemble(request, report))).unwrap_or_else(|panic| TrialResult {
         usage: report.trajectory.usage(),
         effective: report.effective.clone(),
         ..crashed(request.cell.clone(), &*panic)

@@ -7,26 +7,33 @@ use super::capture::Capture;
 use crate::contract::CandidateCause::{
     AggregateArtifactLimit, MemoryLimit, NonzeroExit, OversizedArtifact, StorageExhausted,
 };
-use crate::contract::{Agent, AgentKind, Fault, MIB, Stop};
+use crate::contract::{Agent, AgentKind, Fault, Limits, MIB, Request, Stop};
 use crate::frames::Vitals;
 use crate::sandbox::Loss;
 
 /// `None` is a candidate.
-pub(super) fn judge(story: &Story, agent: &Agent) -> Option<Stop> {
-    let stop = story.interruption.clone().or_else(|| judge_agent(story, agent));
+pub(super) fn judge(story: &Story, request: &Request) -> Option<Stop> {
+    let stop = story.interruption.clone().or_else(|| judge_agent(story, &request.agent));
     let is_scored = matches!(stop, None | Some(Stop::GaveUp(_) | Stop::Candidate(..) | Stop::Deadline));
-    match &story.removal {
-        Some(Err(why)) if is_scored => {
-            Some(Fault::SandboxFailure.because(format!("the sandbox's removal is not confirmed: {why}")))
-        }
-        _ => stop,
-    }
+    let distrust =
+        story.removal.clone().and_then(Result::err).map(|why| format!("the sandbox's removal is not confirmed: {why}"));
+    let distrust = distrust.or_else(|| killed_below_its_limit(story, &request.limits));
+    distrust.filter(|_| is_scored).map(|why| Fault::SandboxFailure.because(why)).or(stop)
+}
+
+/// The kernel's counter also rises when the whole machine runs out of memory, and agents are its first choice then.
+fn killed_below_its_limit(story: &Story, limits: &Limits) -> Option<String> {
+    let peak = story.end.as_ref()?.as_ref().ok()?.0.peak_memory_bytes?;
+    (story.oom_kills > 0 && peak < u64::from(limits.memory_mb) * MIB / 10 * 9)
+        .then(|| "the kernel killed a process below limits.memory_mb; the engine's machine is short of memory".into())
 }
 
 fn judge_agent(story: &Story, agent: &Agent) -> Option<Stop> {
     let untold_oom = (story.oom_kills > story.notes.oom_kills_known)
         .then(|| MemoryLimit.because("the kernel killed a process at limits.memory_mb"));
     match (story.act.as_ref()?, &story.end) {
+        // An agent can also give up on a stalled provider and exit with 0.
+        (Ok(()), _) if story.late_fault.is_some() => story.late_fault.clone(),
         (Ok(()), None) => Some(Stop::Cancelled),
         (Ok(()), Some(Err(loss))) => Some(loss.clone().into()),
         (Ok(()), Some(Ok((vitals, capture)))) => judge_submission(capture, untold_oom, vitals),

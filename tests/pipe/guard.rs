@@ -43,6 +43,8 @@ fn each_fault_ends_the_trial_after_one_request_with_its_cost_booked_or_null() {
     let good = || answer("x");
     let (billed, free, unknown) = (Some(COST), Some(0.0), None);
     let raw = |body: &[u8]| Reply::Raw("200 OK", body.into());
+    let Reply::Json(marked) = good().with("choices.0.message.content", "MARK") else { panic!("not JSON") };
+    let half_a_pair = marked.to_string().replace("MARK", r"\ud83d\ude00 \\ud83d \udc00 \ud83d");
     let two_calls = completion([0, 1].map(|_| call("submit_output", json!({"source": "x"}))));
     let cases = [
         (Reply::Stall, "transport_failure", unknown),
@@ -77,7 +79,14 @@ fn each_fault_ends_the_trial_after_one_request_with_its_cost_booked_or_null() {
         (good().with("usage.cost", "0.1"), "provider_usage", unknown),
         (good().with("usage.is_byok", true), "provider_usage", unknown),
         (good().with("usage.prompt_tokens", 1.5), "provider_usage", billed),
-        (good().with("id", "x".repeat(140_000)), "response_limit", unknown),
+        (good().with("id", "x".repeat(140_000)), "response_limit", billed),
+        (good().with("id", "x".repeat(5 << 20)), "response_limit", unknown),
+        (
+            good().with("id", "x".repeat(140_000)).with("choices.0.finish_reason", "length"),
+            "output_token_limit",
+            billed,
+        ),
+        (raw(half_a_pair.as_bytes()), "candidate", billed),
         (good().with("usage.cost", 0), "candidate", free),
         (good().with("usage.cost_details", json!({"upstream_inference_cost": COST, "new": 1})), "candidate", billed),
         (

@@ -175,7 +175,7 @@ fn working_copies() {
         case("oversized-patch", [("yes '' | head -c 5000000 > lines", "")], "oversized_artifact"),
         case("many-sparse", [("truncate -s 7M 1 2 3 4 5", "")], "binary_payload"),
         case("many-files", [("touch $(seq 1100)", "")], "aggregate_artifact_limit"),
-        case("too-many-entries", [("mkdir $(seq 4097)", "")], "entry_limit"),
+        case("too-many-entries", [("echo two > a.txt; mkdir $(seq 4097)", "")], "entry_limit"),
     ];
     check(&cases, 60);
 }
@@ -226,4 +226,20 @@ fn a_container_killed_from_outside_is_not_the_models_failure() {
     soon("the second call", || mock.count() == 2);
     docker::docker(&["kill", &bridge.containers()[0]]);
     assert_eq!(bridge.finish().lines[0].ends("sandbox_failure")["effective"]["teardown_completed"], true);
+}
+
+#[test]
+fn an_oom_kill_below_the_trials_own_limit_is_not_the_models_failure() {
+    let image = need!(docker::shell());
+    // A limit lowered from outside stands in for a machine that is short of memory.
+    let (go, wait) = std::sync::mpsc::channel::<()>();
+    let wait = std::sync::Mutex::new(wait);
+    let mock =
+        Mock::new(move |call| if call.turn == 0 && wait.lock().unwrap().recv().is_ok() { run(HOG) } else { submit() });
+    let mut bridge = Bridge::new(&mock).image(image).spawn();
+    bridge.send(&Request::repository("a"));
+    soon("a call, and no loader", || mock.count() == 1 && bridge.containers().len() == 1);
+    docker::docker(&["update", "--memory", "32m", "--memory-swap", "32m", &bridge.containers()[0]]);
+    go.send(()).unwrap();
+    assert!(bridge.finish().lines[0].ends("sandbox_failure").detail().contains("short of memory"));
 }

@@ -104,6 +104,7 @@ fn what_the_first_release_stored_still_resumes_and_replays() {
     let (request, line) = (&stored["request.jsonl"], "out/task-a-w0/trial-result.json");
     let resumed = bridge("--output-dir", "out").feed(request.clone());
     assert_eq!(resumed.stdout.as_bytes(), stored[line]);
+    assert!(copy.path().join("out/task-a-w0/artifacts/output").exists(), "what follows from the line is restored");
     assert_eq!(bridge("--replay", line).feed(request.clone()).lines[0]["outcome"], resumed.lines[0]["outcome"]);
     // The ledger's $0.001 is what takes the next call over this cap.
     let next = String::from_utf8_lossy(request).replace("task:a:w0", "task:a:w1");

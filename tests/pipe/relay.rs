@@ -199,3 +199,13 @@ fn the_history_is_stored_once_and_replays() {
         (&live.lines[0]["outcome"], &second.stdout, 3)
     );
 }
+
+#[test]
+fn an_agent_that_gives_up_on_a_failing_provider_is_not_scored() {
+    let image = need!(docker::shell());
+    let mock = Mock::always(Reply::error("502 Bad Gateway", "upstream").after_ms(3000));
+    let requests = [0, 1].map(|status| {
+        agent(&format!("exit{status}"), &format!("post /v1/chat/completions 0 & sleep 1; exit {status}"), &[chat("a")])
+    });
+    assert_eq!(Bridge::new(&mock).image(image).run(&requests).endings(), ["provider_error"; 2]);
+}

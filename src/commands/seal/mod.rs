@@ -1,5 +1,7 @@
 //! `pier-bridge seal`: turns a directory into request lines.
 
+mod directory;
+
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,13 +12,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Failed, repository};
+use super::Failed;
 use crate::agent::first_request_bytes;
 use crate::contract::{
-    CellId, INSTRUCTION, Limits, Line, MAX_LINE_BYTES, MIB, Ref, Request, RouteName, SCHEMA_VERSION, package_digest,
-    parse_line,
+    AgentKind, CellId, INSTRUCTION, Limits, Line, MAX_LINE_BYTES, MIB, Ref, Request, RouteName, SCHEMA_VERSION,
+    as_text, bytes_on_tmpfs, package_digest, parse_line,
 };
-use crate::model::Routes;
+use crate::model::{Routes, usd};
 use crate::serve::write_line;
 use crate::trial;
 
@@ -84,9 +86,8 @@ enum Content<'a> {
 pub fn run(arguments: &Arguments, routes: &Routes) -> Result<ExitCode> {
     let model_route = pick_route(arguments, routes)?;
     let task = read_task(arguments)?;
-    let mut files = repository::read(&arguments.repo).with_context(|| arguments.repo.display().to_string())?;
-    let limits =
-        pick_limits(arguments, files.values().map(|content| content.len().next_multiple_of(4096) as u64).sum());
+    let mut files = directory::read(&arguments.repo).with_context(|| arguments.repo.display().to_string())?;
+    let limits = pick_limits(arguments, bytes_on_tmpfs(files.values()));
     files.insert(INSTRUCTION.into(), task.into_bytes());
 
     let kind = arguments.agent.as_deref().unwrap_or(if arguments.argv.is_empty() { "completion" } else { "command" });
@@ -94,10 +95,8 @@ pub fn run(arguments: &Arguments, routes: &Routes) -> Result<ExitCode> {
         (kind == "command") != arguments.argv.is_empty(),
         "`-- PROGRAM ARGS` goes with --agent command, and only with it"
     );
-    let content = |bytes| match str::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Content::Text(text),
-        _ => Content::Binary { base64: BASE64_STANDARD.encode(bytes) },
-    };
+    let content =
+        |bytes| as_text(bytes).map_or_else(|| Content::Binary { base64: BASE64_STANDARD.encode(bytes) }, Content::Text);
     let mut sealed = Sealed {
         schema_version: SCHEMA_VERSION,
         cell_id: arguments.cell_id.to_string(),
@@ -132,17 +131,22 @@ fn make_acceptable(sealed: &mut Sealed, routes: &Routes) -> Result<()> {
     drop(line);
     let route = routes.find(&request.route).map_err(|rejection| refused(rejection.detail))?;
     let bytes = first_request_bytes(&request, &route).unwrap_or(0);
-    let default = request.agent.calls.max_request_bytes;
+    let (default, cap) = (request.agent.calls.max_request_bytes, request.agent.calls.max_cost_usd);
+    let worst_case = route.worst_case(bytes, request.agent.calls.max_output_tokens);
+    ensure!(
+        Some(worst_case) <= usd(cap),
+        "the first call has {bytes} bytes and could cost ${worst_case}, over a trial's ${cap}; use --agent repository"
+    );
     match &mut request.agent.kind {
         // More text than this fits no model's context, so the rejection below gives better advice.
-        crate::contract::AgentKind::Completion { .. } if (default..4 << 20).contains(&bytes) => {
+        AgentKind::Completion { .. } if (default..4 << 20).contains(&bytes) => {
             log::info!(
                 "the completion agent sends all {bytes} bytes in one prompt; --agent repository reads on demand"
             );
             request.agent.calls.max_request_bytes = bytes + 1024;
             sealed.agent["max_request_bytes"] = (bytes + 1024).into();
         }
-        crate::contract::AgentKind::Repository(options) if bytes > default / 4 => {
+        AgentKind::Repository(options) if bytes > default / 4 => {
             options.max_conversation_bytes += bytes;
             request.agent.calls.max_request_bytes += bytes;
             sealed.agent["max_conversation_bytes"] = options.max_conversation_bytes.into();
