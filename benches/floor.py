@@ -41,7 +41,10 @@ def seconds_per_sandbox(tree: dict[str, str], count: int) -> float:
     }
     started = time.perf_counter()
     for _ in range(count):
-        path = "/containers/" + json.loads(call(address, "POST", "/containers/create", json.dumps(container).encode()))["Id"]
+        path = (
+            "/containers/"
+            + json.loads(call(address, "POST", "/containers/create", json.dumps(container).encode()))["Id"]
+        )
         call(address, "PUT", f"{path}/archive?path=/workspace", archive.getvalue())
         call(address, "POST", f"{path}/start")
         call(address, "DELETE", f"{path}?force=1&v=1")

@@ -29,7 +29,9 @@ def source_tree(files: int, size: int = 2000, seed: int = 0) -> dict[str, str]:
     generator = random.Random(seed)
     lines = [f'    value_{n} = call("{generator.getrandbits(64):016x}", {n})\n' for n in range(4096)]
     count = size // len(lines[-1])
-    return {f"pkg{n // 50}/m{n}.py": f"# {seed} {n}\n" + "".join(generator.choices(lines, k=count)) for n in range(files)}
+    return {
+        f"pkg{n // 50}/m{n}.py": f"# {seed} {n}\n" + "".join(generator.choices(lines, k=count)) for n in range(files)
+    }
 
 
 def reference(text: str) -> str:
@@ -50,7 +52,7 @@ class Run:
 
     def expect(self, kind: str = "candidate") -> Self:
         outcomes = [result["outcome"] for result in self.results()]
-        assert outcomes and all(outcome["kind"] == kind for outcome in outcomes), outcomes[:3]
+        assert {outcome["kind"] for outcome in outcomes} == {kind}, [it for it in outcomes if it["kind"] != kind][:3]
         return self
 
     def artifact(self, name: str) -> Any:

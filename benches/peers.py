@@ -1,4 +1,4 @@
-"""Seconds per trial, beside mini-swe-agent, Pier and the engine's floor. The contenders take turns, and medians count."""
+"""Seconds per trial, beside mini-swe-agent, Pier and the engine's floor. They take turns, and medians count."""
 
 import asyncio
 import json
@@ -41,7 +41,7 @@ def mini(bench: Bench, commands: int, jobs: int, trials: int) -> float:
         environment = DockerEnvironment(image=IMAGE, interpreter=["bash", "-c"], run_args=["--network", "none"])
         environments.append(environment)
         agent = DefaultAgent(model, environment, system_template="Work.", instance_template="{{task}}")
-        assert agent.run(task(commands))["exit_status"] == "Submitted" and agent.n_calls == commands + 1
+        assert (agent.run(task(commands))["exit_status"], agent.n_calls) == ("Submitted", commands + 1)
 
     try:
         started = time.perf_counter()
@@ -62,9 +62,8 @@ def pier(bench: Bench) -> float:
     async def trial(cell: int) -> float:
         exported = bench.directory / f"export-{cell}"
         request = bench.request(cell, task(), source_tree(FILES), {"kind": "repository"})
-        line = next(bench.run(bench.write([request]), "export", exported, "--image", IMAGE).results())
-        del line
-        config = json.loads(next(exported.rglob("*config*.json")).read_text()) | {"agent": {"name": "nop"}}
+        bench.run(bench.write([request]), "export", exported, "--image", IMAGE).expect("accepted")
+        config = json.loads(next(exported.glob("*.json")).read_text()) | {"agent": {"name": "nop"}}
         started = time.perf_counter()
         result = await (await Trial.create(TrialConfig.model_validate(config))).run()
         assert result.exception_info is None, result.exception_info
@@ -81,11 +80,12 @@ def rows(bench: Bench) -> Rows:
         ("No command, one at a time", 0, 1, 64, 16, "2x"),
     ]
     for name, commands, jobs, our_trials, mini_trials, goal in works:
-        pairs = [(ours(bench, commands, jobs, our_trials), mini(bench, commands, jobs, mini_trials)) for _ in range(ROUNDS)]
+        pairs = [
+            (ours(bench, commands, jobs, our_trials), mini(bench, commands, jobs, mini_trials)) for _ in range(ROUNDS)
+        ]
         our, their = map(median, zip(*pairs, strict=True))
         yield [name, f"{our:.3f}", f"{their:.3f}", f"{their / our:.1f}x", goal]
     bare = median(floor.seconds_per_sandbox(source_tree(FILES), 16) for _ in range(ROUNDS))
     yield [f"The engine's floor: {bare:.3f}", f"{our / bare:.2f} of it", "", "", "1.5 of it"]
-    if os.environ.get("BENCH_PIER") != "0":
-        seconds = pier(bench)
-        yield [f"datacurve-pier, no command: {seconds:.1f}", f"{seconds / our:.0f}x faster", "", "", ""]
+    seconds = pier(bench)
+    yield [f"datacurve-pier, no command: {seconds:.1f}", f"{seconds / our:.0f}x faster", "", "", ""]

@@ -74,7 +74,9 @@ def check(bench: Bench, count: int) -> Run:
 
 def export(bench: Bench, count: int) -> Run:
     out = bench.directory / f"exported-{count}"
-    run = bench.run(bench.write([bench.request(0, task(), source_tree(count), REPOSITORY)]), "export", out, "--image", IMAGE)
+    run = bench.run(
+        bench.write([bench.request(0, task(), source_tree(count), REPOSITORY)]), "export", out, "--image", IMAGE
+    )
     assert sum(1 for _ in out.rglob("worktree/*/m*.py")) == count
     return run
 
@@ -113,4 +115,8 @@ def rows(bench: Bench) -> Rows:
     for command in ("identity", "qualify"):
         yield [f"`{command}`", "", describe(bench.run(NOTHING, command))]
     request = bench.write([bench.request(0, task(), source_tree(20), REPOSITORY)])
-    yield ["`exec` of `true`", "", describe(bench.run(NOTHING, "exec", request, "--image", IMAGE, "--", "true").expect())]
+    yield [
+        "`exec` of `true`",
+        "",
+        describe(bench.run(NOTHING, "exec", request, "--image", IMAGE, "--", "true").expect()),
+    ]

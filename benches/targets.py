@@ -14,7 +14,8 @@ CALLER = """
 import json, socket, statistics, sys, time
 messages = [{"role": "user", "content": "%s"}] + [{"role": "user", "content": f"{n} " + "x" * 2000} for n in range(50)]
 body = json.dumps({"messages": messages}).encode()
-request = b"POST /v1/chat/completions HTTP/1.1\\r\\nHost: h\\r\\nContent-Length: %%d\\r\\n\\r\\n%%s" %% (len(body), body)
+head = b"POST /v1/chat/completions HTTP/1.1\\r\\nHost: h\\r\\nContent-Length: %%d\\r\\n\\r\\n"
+request = head %% len(body) + body
 times = []
 for _ in range(200):
     started = time.perf_counter()
@@ -42,7 +43,8 @@ def lone_trial_seconds(bench: Bench) -> float:
     command = [BINARY, "--routes", str(bench.routes), "--image", IMAGE]
     times = []
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as bridge:
-        assert bridge.stdin and bridge.stdout
+        assert bridge.stdin
+        assert bridge.stdout
         for cell in range(21):
             line = json.dumps(bench.request(cell, task(), source_tree(20, seed=cell), {"kind": "repository"}))
             started = time.perf_counter()

@@ -9,12 +9,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::Failed;
+use super::check::answer_each_line;
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
-use crate::contract::{CheckOutcome, CheckedLine, INSTRUCTION, Line, Rejection, Request, is_executable};
+use crate::contract::{INSTRUCTION, Rejection, Request, is_executable};
 use crate::model::Routes;
-use crate::serve::{Framed, Lines, write_line};
-use crate::trial;
 
 const WORKTREE: &str = "submission/worktree";
 // Only root can write to the log directories that Pier mounts. Pier keeps the container alive with a command of its
@@ -28,25 +26,7 @@ pub fn run(directory: &Path, image: Option<&str>, routes: &Routes) -> Result<Exi
     let root = root.with_context(|| format!("cannot create {}", directory.display()))?;
     ensure!(root.to_str().is_some(), "{} is not UTF-8, so a TrialConfig cannot name it", root.display());
 
-    let mut any_rejected = false;
-    for framed in Lines::new(io::stdin()) {
-        let Framed { number, line, .. } = framed.context("cannot read stdin").context(Failed)?;
-        let checked = match line {
-            Line::Cancel(_) => continue,
-            Line::Refused(refused) => refused.at(number),
-            Line::Request(request) => {
-                let verdict = match trial::check(routes, &request) {
-                    Ok(_) => export(&root, image, &request).context(Failed)?,
-                    Err(rejection) => Err(rejection),
-                };
-                let outcome = verdict.map_or_else(CheckOutcome::Rejected, |()| CheckOutcome::Accepted);
-                CheckedLine { cell_id: Some(request.cell.to_string()), line: number, outcome }
-            }
-        };
-        any_rejected |= matches!(checked.outcome, CheckOutcome::Rejected(_));
-        write_line(&checked).context("cannot write to stdout").context(Failed)?;
-    }
-    Ok(u8::from(any_rejected).into())
+    answer_each_line(routes, |request| export(&root, image, request))
 }
 
 /// The name goes into a Dockerfile, where a space, a newline or a `$` would mean something.
@@ -58,7 +38,6 @@ fn check_image_name(image: &str) -> Result<()> {
     Ok(())
 }
 
-/// A rejection is the line's fault. An error is the disk's, and ends the export.
 fn export(root: &Path, image: &str, request: &Request) -> Result<Result<(), Rejection>> {
     let task = root.join(request.cell.trial_name());
     if task.symlink_metadata().is_ok() {
