@@ -102,7 +102,7 @@ class Bench:
         samples: list[tuple[float, float, int]] = []
         with stdin.open() as source, output.open("w") as sink:
             started = time.perf_counter()
-            process = subprocess.Popen(list(map(str, command)), stdin=source, stdout=sink)
+            process = subprocess.Popen(list(map(str, command)), stdin=source, stdout=sink, stderr=subprocess.DEVNULL)
             threading.Thread(target=sample, args=(process.pid, samples), daemon=True).start()
             process.wait()
             return Run(time.perf_counter() - started, int(peak.read_text()) / 1024, output, samples)

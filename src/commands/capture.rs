@@ -44,7 +44,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         passed_over.push(format!("{session} ({})", agents.join(", ")));
     }
-    let known = if passed_over.is_empty() { "none".into() } else { passed_over.join(", ") };
+    let none = "none; only command agents have sessions, and any trial has agent/trajectory.json";
+    let known = if passed_over.is_empty() { none.into() } else { passed_over.join(", ") };
     Err(anyhow!("no session matches; {} has {known}", directory.display()).context(Failed))
 }
 

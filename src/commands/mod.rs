@@ -8,10 +8,11 @@ mod qualify;
 mod seal;
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 use rust_decimal::Decimal;
 
@@ -43,7 +44,7 @@ Exit status: 0 if every trial has a verdict, 1 after a rejection or an infrastru
 2 for bad options, 128 + N after signal N.";
 
 #[derive(Args)]
-#[command(next_help_heading = "Run options")]
+#[command(next_help_heading = "Options for running trials")]
 struct Options {
     /// Sandbox image; never pulled [default: an empty one, which is enough for the completion agent]
     #[arg(long, global = true, value_name = "REF")]
@@ -73,7 +74,7 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Answer `accepted` or `rejected` for each request line, with no Docker, key or network
+    /// Answer `accepted` or `rejected` for each request line on stdin, with no Docker, key or network
     Check,
     /// Print a request line for a directory
     Seal(seal::Arguments),
@@ -105,7 +106,14 @@ impl std::fmt::Display for Failed {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|mut error| {
+        let stray = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
+        if let Some(file) = stray.map(ToString::to_string).filter(|name| Path::new(name).is_file()) {
+            let tip = format!("request lines are read from stdin: add `< {}`", file.escape_debug());
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        }
+        error.exit()
+    });
     serve::install_logger(cli.options.verbose);
     run(cli).unwrap_or_else(|error| {
         log::error!("{error:#}");
@@ -123,7 +131,15 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
             block_on(serve::serve(bridge, options.keep_order))
         }
         Some(Command::Check) => check::run(&options.routes()?),
-        Some(Command::Seal(arguments)) => seal::run(&arguments, &options.routes()?),
+        Some(Command::Seal(arguments)) => {
+            // Ignored, they would let the next command of the pipe spend without a cap or a record.
+            ensure!(
+                options.max_cost.is_none() && options.output_dir.is_none() && options.replay.is_none(),
+                "--max-cost, --output-dir and --replay belong to the pier-bridge that runs the request, not to seal"
+            );
+            options.image.iter().for_each(|_| log::warn!("--image has no effect on seal; pass it after the pipe"));
+            seal::run(&arguments, &options.routes()?)
+        }
         Some(Command::Identity) => block_on(async {
             let engine = options.engine().await?;
             write_line(&Identity::with_image(engine.image_id().clone()))?;

@@ -37,6 +37,7 @@ struct Cell {
 
 impl Store {
     pub fn open(root: &Path) -> Result<Arc<Self>> {
+        ensure!(root.is_dir() || !root.exists(), "it is not a directory");
         fs::create_dir_all(root)?;
         let root = root.canonicalize()?;
         let marker = root.join("pier-bridge.json");
@@ -45,19 +46,27 @@ impl Store {
             Err(TryLockError::WouldBlock) => bail!("another bridge is using it; wait for that one, or choose another"),
             locked => locked?,
         }
+        let ledger = root.join("ledger.jsonl");
         match fs::read(&marker)? {
-            empty if empty.is_empty() => append_line(&lock, &json!({"format": FORMAT}))?,
+            empty if empty.is_empty() => {
+                if fs::read_dir(&root)?.count() > 1 {
+                    log::warn!("{} has other files, but no earlier run to resume", root.display());
+                }
+                File::options().create(true).append(true).open(&ledger)?;
+                append_line(&lock, &json!({"format": FORMAT}))?;
+            }
             stored => {
                 let format =
                     &serde_json::from_slice::<Value>(&stored).context("pier-bridge.json is damaged")?["format"];
                 ensure!(format == FORMAT, "its format is {format}, and this bridge reads {FORMAT}; use a newer bridge");
+                ensure!(ledger.exists(), "ledger.jsonl is missing; restore it, or create it empty to forget the spend");
             }
         }
         if !root.join("config.json").exists() {
             let name = root.file_name().unwrap_or_default().to_string_lossy();
             write_atomically(&root.join("config.json"), &json!({"job_name": name, "agents": []}))?;
         }
-        let ledger = Ledger::open(&root.join("ledger.jsonl")).context("ledger.jsonl")?;
+        let ledger = Ledger::open(&ledger).context("ledger.jsonl")?;
         File::open(&root)?.sync_all()?;
         Ok(Arc::new(Self { root, ledger, failure: OnceLock::new(), _lock: lock }))
     }
@@ -86,8 +95,8 @@ impl Store {
         let trial = self.root.join(&name);
         match read_final(&trial) {
             Ok(Some((stored, _))) if stored != *fingerprint => Err(DuplicateCell.because(format!(
-                "cell_id: --output-dir holds a result for {cell} from another request, route, image or replay mode; \
-                 use another cell_id or directory"
+                "cell_id: --output-dir holds a result for {cell} from another request, image or replay mode; to resume, \
+                 send the same line with the same --image and --replay; otherwise use another cell_id or directory"
             ))),
             Ok(Some((_, result))) => {
                 // A crash can come between the line and the rest.

@@ -214,6 +214,10 @@ impl Model {
         let same = recording.responses.iter().position(|call| call.request_digest == *digest);
         if same.is_none() {
             self.first_divergence.get_or_init(|| turn);
+            // Later calls differ whenever a tool's output does.
+            if turn == 1 {
+                log::warn!("{}: even the first request differs from the one in --replay", self.cell);
+            }
         }
         let call = recording.responses.remove(same.unwrap_or(0));
         Ok(Call { late: call.late && recording.timed_out, ..call })

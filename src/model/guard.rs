@@ -36,9 +36,11 @@ pub struct Verdict {
 
 pub fn judge(api: Api, route: &Route, answer: &Answer) -> Verdict {
     let (free, body, response) = match answer {
-        Answer::Unreachable { why } => {
-            (true, Value::Null, Err(Fault::TransportFailure.because(format!("cannot connect to the endpoint: {why}"))))
-        }
+        Answer::Unreachable { why } => (
+            true,
+            Value::Null,
+            Err(Fault::TransportFailure.because(format!("cannot connect to {}: {why}", route.endpoint))),
+        ),
         Answer::Refused { fault, why } => (true, Value::Null, Err(fault.because(why))),
         Answer::Broken { fault, why } => (false, Value::Null, Err(fault.because(why))),
         Answer::Oversized { outline } if was_cut_off(outline) => {
@@ -137,7 +139,7 @@ fn refusal(route: &Route, status: u16, body: &Value, text: &str) -> Stop {
         429 => "; try fewer --jobs",
         _ => "",
     };
-    ProviderError.because(format!("HTTP {status}: {message}{hint}"))
+    ProviderError.because(format!("HTTP {status}: {}{hint}", message.trim_end_matches('.')))
 }
 
 /// A 404 is an outage or a retired model, unless it says that no endpoint supports something in the request.

@@ -126,8 +126,10 @@ impl Routes {
 
 impl std::fmt::Display for Routes {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let note = |route: &Route| if route.is(&RouteName::default()) { " (retired)" } else { "" };
         let describe = |group: &[Arc<Route>]| {
-            let routes: Vec<_> = group.iter().map(|route| format!("{} via {}", route.model, route.provider)).collect();
+            let routes: Vec<_> =
+                group.iter().map(|route| format!("{} via {}{}", route.model, route.provider, note(route))).collect();
             format!("{} at {}", routes.join(", "), group[0].endpoint)
         };
         let groups: Vec<_> = self.0.chunk_by(|one, next| one.endpoint == next.endpoint).map(describe).collect();

@@ -38,6 +38,11 @@ fn seal_takes_an_ordinary_repository_and_says_what_it_skips() {
         root,
         [(".gitignore", &b"/target\n*.log\n"[..]), ("app/logo.png", &[0x89, 0xff, 0]), ("app/é.py", b"x = 1\r\n")],
     );
+    let result = r#"{"cell_id":"a:b:w0","outcome":{"kind":"candidate"}}"#;
+    write_files(
+        root,
+        [("runs/pier-bridge.json", ""), ("runs/a/artifacts/candidate.patch", ""), ("results.jsonl", result)],
+    );
     std::os::unix::fs::symlink("/etc/passwd", root.join("link")).unwrap();
 
     let sealed = seal(root, &["--repeats", "2", "--agent", "repository"]);
@@ -85,7 +90,8 @@ fn seal_picks_limits_that_fit() {
 #[test]
 fn seal_names_each_mistake() {
     let repository = tempfile::tempdir().unwrap();
-    let cases: [(&[&str], &str); 6] = [
+    let cases: [(&[&str], &str); 7] = [
+        (&["--max-cost", "1"], "not to seal"),
         (&["--model", "gpt"], "openai/gpt-6-luna"),
         (&["--model", "openai/gpt-6.1-sol"], "--provider azure/us or azure/eu"),
         (&["--cell-id", "demo"], "task:base:w0"),

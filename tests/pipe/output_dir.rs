@@ -47,6 +47,8 @@ fn a_second_run_prints_stored_verdicts_and_runs_the_rest() {
     bridge().one(&Request::new(&"x".repeat(251))).ends("invalid_request");
     std::fs::write(trial.join("trial-result.json"), "{").unwrap();
     assert!(bridge().one(&requests[0]).ends("duplicate_cell").detail().contains("cannot be read"));
+    std::fs::remove_file(out.path().join("ledger.jsonl")).unwrap();
+    assert!(bridge().feed("").stderr.contains("ledger.jsonl is missing"));
 }
 
 #[test]

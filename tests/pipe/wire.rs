@@ -178,6 +178,7 @@ fn bad_configuration_exits_with_2_and_names_the_cause() {
         ),
         (Bridge::offline().args(["--max-cost", "$5"]), "dollars"),
         (Bridge::offline().args(["--jobs", "0"]), "--jobs"),
+        (Bridge::offline().args(["check", "Cargo.toml"]), "< Cargo.toml"),
         (Bridge::offline().args(["--output-dir", "/dev/null/x"]), "--output-dir"),
     ];
     for (bridge, words) in cases {

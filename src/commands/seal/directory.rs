@@ -3,25 +3,30 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::{self, FileType};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use ignore::WalkBuilder;
 
-use crate::contract::{INSTRUCTION, MAX_FILES, MAX_LINE_BYTES, SafePath, WITHHELD_SEGMENTS};
+use crate::contract::{
+    INSTRUCTION, MAX_FILES, MAX_LINE_BYTES, SCHEMA_VERSION, SafePath, WITHHELD_SEGMENTS, is_executable,
+};
 
 /// Templates hold no secrets, and tests often need them.
 const ENV_TEMPLATES: [&str; 4] = [".example", ".sample", ".template", ".dist"];
-const MAX_NAMED_IGNORED: usize = 10;
+const MAX_NAMED: usize = 10;
 
 /// The files by their path in the package.
 pub fn read(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
     let root = root.canonicalize()?;
     ensure!(root.is_dir(), "it is not a directory");
-    let wanted = not_ignored(&root)?;
-    let (mut files, mut bytes, mut ignored) = (BTreeMap::new(), 0, Vec::new());
+    let in_git = root.ancestors().any(|directory| directory.join(".git").exists());
+    let (unignored, tracked) = (unignored(&root, in_git)?, if in_git { tracked(&root) } else { HashSet::new() });
+    let (mut files, mut bytes, mut ignored, mut demoted) = (BTreeMap::new(), 0, Vec::new(), Vec::new());
     let mut unread = vec![root.clone()];
     while let Some(directory) = unread.pop() {
         let mut entries = fs::read_dir(&directory)?.collect::<Result<Vec<_>, _>>()?;
@@ -32,46 +37,76 @@ pub fn read(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
             let name = path.to_string_lossy().into_owned();
             if entry.file_name() == ".git" {
                 continue;
-            } else if !wanted.contains(&full_path) {
+            } else if !unignored.contains(&full_path) && !tracked.contains(&full_path) {
                 ignored.push(name);
             } else if let Some(why) = reason_to_skip(path, kind) {
                 log::info!("skipped {name}: {why}");
+            } else if !tracked.contains(&full_path) && is_own_output(&full_path) {
+                log::info!("skipped {name}: it is the bridge's own output, which could show a model an earlier answer");
             } else if kind.is_dir() {
                 unread.push(full_path);
             } else {
-                bytes += entry.metadata()?.len();
+                let metadata = entry.metadata()?;
+                bytes += metadata.len();
                 ensure!(bytes < MAX_LINE_BYTES as u64, "it is over 256 MiB at {name}; list large files in .gitignore");
                 ensure!(files.len() + 1 < MAX_FILES, "it has {MAX_FILES} files or more; list some in .gitignore");
-                files.insert(format!("workspace/{name}"), fs::read(&full_path).context(name)?);
+                let content = fs::read(&full_path).with_context(|| name.clone())?;
+                if metadata.mode() & 0o100 != 0 && !is_executable(&content) {
+                    demoted.push(name.clone());
+                }
+                files.insert(format!("workspace/{name}"), content);
             }
         }
     }
-    if !ignored.is_empty() {
-        let more = ignored.len().checked_sub(MAX_NAMED_IGNORED + 1).map(|more| format!(" and {} more", more + 1));
-        ignored.truncate(MAX_NAMED_IGNORED);
-        log::info!("skipped by .gitignore: {}{}", ignored.join(", "), more.unwrap_or_default());
+    mention("skipped by .gitignore", &ignored);
+    mention("not executable in the sandbox, for lack of a `#!`", &demoted);
+    if files.is_empty() {
+        log::info!("the repository has no files");
     }
     Ok(files)
 }
 
-/// The files and directories that git would not ignore.
-fn not_ignored(root: &Path) -> Result<HashSet<PathBuf>> {
-    let in_git = root.ancestors().any(|directory| directory.join(".git").exists());
+fn mention(what: &str, names: &[String]) {
+    match names.len() {
+        0 => {}
+        1..=MAX_NAMED => log::info!("{what}: {}", names.join(", ")),
+        count => log::info!("{what}: {} and {} more", names[..MAX_NAMED].join(", "), count - MAX_NAMED),
+    }
+}
+
+fn unignored(root: &Path, in_git: bool) -> Result<HashSet<PathBuf>> {
     let mut walk = WalkBuilder::new(root);
     walk.hidden(false).ignore(false).git_global(in_git).require_git(in_git).parents(in_git);
     walk.filter_entry(|entry| entry.file_name() != ".git");
     let entries = walk.build().take(10 * MAX_FILES).map(|entry| Ok(entry?.into_path()));
-    let mut paths = entries.collect::<Result<HashSet<_>>>()?;
+    let paths = entries.collect::<Result<HashSet<_>>>()?;
     ensure!(paths.len() < 10 * MAX_FILES, "it has far more than {MAX_FILES} files; list some in .gitignore");
-
-    // Git never ignores a file that it tracks. A repository's own `fsmonitor` would be a program of its choosing.
-    let mut git = Command::new("git");
-    git.args(["-c", "core.fsmonitor=false", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]);
-    let tracked = in_git.then(|| git.current_dir(root).output().ok()).flatten().map(|output| output.stdout);
-    for path in tracked.unwrap_or_default().split(|byte| *byte == 0) {
-        paths.extend(root.join(OsStr::from_bytes(path)).ancestors().map(Path::to_owned));
-    }
     Ok(paths)
+}
+
+/// The files that git tracks, which it never ignores, and their directories.
+fn tracked(root: &Path) -> HashSet<PathBuf> {
+    let mut git = Command::new("git");
+    // A repository's own `fsmonitor` would be a program of its choosing.
+    let listed = git.args(["-c", "core.fsmonitor=false", "ls-files", "-z"]).current_dir(root).output();
+    let mut paths = HashSet::new();
+    for path in listed.map(|output| output.stdout).unwrap_or_default().split(|byte| *byte == 0) {
+        root.join(OsStr::from_bytes(path)).ancestors().all(|path| paths.insert(path.to_owned()));
+    }
+    paths
+}
+
+/// An output directory, a file of request or result lines, or the file that this line is being written to.
+fn is_own_output(path: &Path) -> bool {
+    if path.extension().is_none_or(|extension| extension != "jsonl" && extension != "json") {
+        return path.join("pier-bridge.json").exists();
+    }
+    let mut head = Vec::new();
+    let _ = fs::File::open(path).and_then(|file| file.take(400).read_to_end(&mut head));
+    let head = String::from_utf8_lossy(&head);
+    (head.starts_with(r#"{"cell_id":"#) && head.contains(r#","outcome":{"kind":"#))
+        || head.starts_with(&format!(r#"{{"schema_version":"{SCHEMA_VERSION}","#))
+        || fs::read_link("/proc/self/fd/1").is_ok_and(|stdout| stdout == path)
 }
 
 fn reason_to_skip(path: &Path, kind: FileType) -> Option<String> {

@@ -95,6 +95,9 @@ pub fn run(arguments: &Arguments, routes: &Routes) -> Result<ExitCode> {
         (kind == "command") != arguments.argv.is_empty(),
         "`-- PROGRAM ARGS` goes with --agent command, and only with it"
     );
+    if arguments.agent.is_none() && kind == "completion" {
+        log::info!("the default agent, completion, only writes the file `output`; --agent repository edits files");
+    }
     let content =
         |bytes| as_text(bytes).map_or_else(|| Content::Binary { base64: BASE64_STANDARD.encode(bytes) }, Content::Text);
     let mut sealed = Sealed {
