@@ -3,9 +3,12 @@
 The task is the script: `bench turns=30 latency_ms=0 command=<hex>` runs the command 30 times and then submits.
 """
 
-import asyncio
+import contextlib
 import json
 import re
+import socket
+import threading
+import time
 
 SCRIPT = re.compile(rb"bench turns=(\d+) latency_ms=(\d+) command=([0-9a-f]*)")
 CALL_ID = b'"turn_'
@@ -19,35 +22,39 @@ def tool_call(body: bytes, turn: int, turns: int, command: str) -> tuple[str, di
     return "bash", {"command": command if turn < turns else "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}
 
 
-async def answer(body: bytes) -> bytes:
+def answer(body: bytes) -> tuple[bytes, float]:
+    """The response, and the seconds to wait with it."""
     script = SCRIPT.search(body)
     assert script, "the task is not a script"
     last = body.rfind(CALL_ID)
     turn = 0 if last < 0 else int(body[last + len(CALL_ID) :].split(b'"', 1)[0]) + 1
     name, arguments = tool_call(body, turn, int(script[1]), bytes.fromhex(script[3].decode()).decode())
-    if int(script[2]):
-        await asyncio.sleep(int(script[2]) / 1000)
     call = {"id": f"turn_{turn}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
     choice = {"finish_reason": "tool_calls", "message": {"role": "assistant", "content": "", "tool_calls": [call]}}
     usage = {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.0001}
-    return json.dumps({"model": "scripted", "provider": "Scripted", "choices": [choice], "usage": usage}).encode()
+    reply = json.dumps({"model": "scripted", "provider": "Scripted", "choices": [choice], "usage": usage}).encode()
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply), int(script[2]) / 1000
 
 
-async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    try:
-        while True:
-            head = (await reader.readuntil(b"\r\n\r\n")).lower()
-            body = await answer(await reader.readexactly(int(head.split(b"content-length:")[1].split(b"\r")[0])))
-            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        writer.close()
+def converse(connection: socket.socket) -> None:
+    with connection, connection.makefile("rb") as reader, contextlib.suppress(ConnectionError):
+        length = 0
+        while line := reader.readline():
+            if line.lower().startswith(b"content-length:"):
+                length = int(line[15:])
+            elif line == b"\r\n":
+                response, latency = answer(reader.read(length))
+                if latency:
+                    time.sleep(latency)
+                connection.sendall(response)
 
 
-async def main() -> None:
-    server = await asyncio.start_server(converse, "127.0.0.1", 0, backlog=1024, limit=1 << 20)
-    print(server.sockets[0].getsockname()[1], flush=True)
-    await server.serve_forever()
+def main() -> None:
+    server = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    print(server.getsockname()[1], flush=True)
+    while True:
+        threading.Thread(target=converse, args=(server.accept()[0],), daemon=True).start()
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    main()

@@ -22,8 +22,8 @@ struct Arguments {
     source: String,
 }
 
-pub async fn run(agent: &Actor<'_>, notes: &mut Notes) -> Result<(), Stop> {
-    let body = super::first_request(agent.request, &agent.model.route).unwrap_or_default();
+pub async fn run(agent: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Notes) -> Result<(), Stop> {
+    let body = request(agent.request, system_prompt, &agent.model.route);
     for message in body["messages"].as_array().into_iter().flatten() {
         agent.model.record.message(message.clone(), None);
     }
@@ -53,6 +53,7 @@ pub fn request(request: &Request, system_prompt: Option<&str>, route: &Route) ->
     let mut body = json!({"messages": [system, {"role": "user", "content": task}], "tools": tools()});
     if route.forced_tool_choice {
         body["tool_choice"] = json!({"type": "function", "function": {"name": TOOL}});
+        route.adapt_tool_choice(&mut body);
     }
     body
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
 use super::reply::Reply;
@@ -9,35 +10,37 @@ use super::turn::{ToolCall, Turn};
 use crate::contract::{GaveUp, RepositoryOptions, Stop};
 use crate::evidence::Record;
 
+/// Messages are kept serialized, since every call sends them all again.
 pub struct Conversation {
-    opening: Vec<Value>,
+    opening: Vec<Box<RawValue>>,
     /// An assistant message with its tool replies, and their size.
-    turns: VecDeque<(Vec<Value>, usize)>,
+    turns: VecDeque<(Vec<Box<RawValue>>, usize)>,
     /// What the opening leaves of `max_conversation_bytes`.
     room: usize,
     max_reply_bytes: usize,
 }
 
 impl Conversation {
-    pub fn new(opening: Vec<Value>, options: &RepositoryOptions) -> Self {
+    pub fn new(opening: &[Value], options: &RepositoryOptions) -> Self {
         let room = options.max_conversation_bytes.saturating_sub(1 + opening.iter().map(size).sum::<usize>());
+        let opening = opening.iter().map(serialized).collect();
         Self { opening, turns: VecDeque::new(), room, max_reply_bytes: options.max_tool_output_bytes }
     }
 
-    pub fn messages(&self) -> Vec<Value> {
-        self.opening.iter().chain(self.turns.iter().flat_map(|(messages, _)| messages)).cloned().collect()
+    pub fn messages(&self) -> Vec<&RawValue> {
+        self.opening.iter().chain(self.turns.iter().flat_map(|(messages, _)| messages)).map(Box::as_ref).collect()
     }
 
     /// Records the turn's replies as the model will see them, and drops old turns to make room.
     pub fn add(&mut self, turn: Turn, replies: &[Reply], record: &Record) -> Result<(), Stop> {
         let own_bytes = size(&turn.message);
-        let (mut messages, reply_bytes) = self.render(&turn.calls, replies, self.room.saturating_sub(own_bytes));
-        messages.iter().for_each(|message| record.message(message.clone(), None));
+        let (messages, reply_bytes) = self.render(&turn.calls, replies, self.room.saturating_sub(own_bytes));
+        let kept = [&turn.message].into_iter().chain(&messages).map(serialized).collect();
+        messages.into_iter().for_each(|message| record.message(message, None));
         if own_bytes + reply_bytes > self.room {
             return Err(GaveUp::ConversationLimit.into());
         }
-        messages.insert(0, turn.message);
-        self.turns.push_back((messages, own_bytes + reply_bytes));
+        self.turns.push_back((kept, own_bytes + reply_bytes));
         let mut bytes: usize = self.turns.iter().map(|(_, bytes)| bytes).sum();
         let before = self.turns.len();
         while bytes > self.room {
@@ -68,6 +71,10 @@ impl Conversation {
         }
         with_limit(fits)
     }
+}
+
+pub fn serialized(value: &Value) -> Box<RawValue> {
+    to_raw_value(value).expect("JSON serializes")
 }
 
 /// As an item of a JSON array.

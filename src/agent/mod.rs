@@ -54,7 +54,7 @@ impl Actor<'_> {
     /// `Ok` when the agent has submitted.
     pub async fn act(&self, notes: &mut Notes, console: Option<Console>) -> Result<(), Stop> {
         match &self.request.agent.kind {
-            AgentKind::Completion { .. } => completion::run(self, notes).await,
+            AgentKind::Completion { system_prompt } => completion::run(self, system_prompt.as_deref(), notes).await,
             AgentKind::Repository(options) => repository::run(self, options, notes).await,
             AgentKind::Command { argv } => command::run(self, argv, notes, console).await,
         }
@@ -68,21 +68,19 @@ impl Actor<'_> {
     }
 }
 
-/// The first request of the two agents that the bridge itself prompts.
-fn first_request(request: &Request, route: &Route) -> Option<Value> {
-    match &request.agent.kind {
-        AgentKind::Completion { system_prompt } => Some(completion::request(request, system_prompt.as_deref(), route)),
-        AgentKind::Repository(options) => {
-            Some(repository::request(options, route, repository::opening(request, options)))
-        }
-        AgentKind::Command { .. } => None,
-    }
-}
-
-/// The bytes of the first request, where the bridge knows it in advance.
+/// The bytes of the first request, for the two agents that the bridge itself prompts.
 pub fn first_request_bytes(request: &Request, route: &Route) -> Option<usize> {
-    let body = first_request(request, route)?;
-    Some(Api::Chat.pinned(body, route, request.agent.calls.max_output_tokens).len())
+    let tokens = request.agent.calls.max_output_tokens;
+    let body = match &request.agent.kind {
+        AgentKind::Completion { system_prompt } => {
+            Api::Chat.pinned(completion::request(request, system_prompt.as_deref(), route), route, tokens)
+        }
+        AgentKind::Repository(options) => {
+            Api::Chat.pinned(repository::request(options, route, repository::opening(request, options)), route, tokens)
+        }
+        AgentKind::Command { .. } => return None,
+    };
+    Some(body.len())
 }
 
 /// Refuses a request whose agent could not make even its first call.
@@ -110,14 +108,14 @@ fn request_too_large(request: &Request, bytes: usize) -> Rejection {
 pub fn prompt_digests(request: &Request) -> Value {
     let (prompt, tools) = match &request.agent.kind {
         AgentKind::Completion { system_prompt } => {
-            (system_prompt.as_deref().unwrap_or(completion::SYSTEM_PROMPT), completion::tools())
+            (system_prompt.as_deref().unwrap_or(completion::SYSTEM_PROMPT), completion::tools().to_string())
         }
         AgentKind::Repository(options) => {
-            (options.system_prompt.as_deref().unwrap_or(repository::SYSTEM_PROMPT), tools::definitions())
+            (options.system_prompt.as_deref().unwrap_or(repository::SYSTEM_PROMPT), tools::DEFINITIONS.to_string())
         }
         AgentKind::Command { .. } => return Value::Null,
     };
-    json!({"system_prompt_digest": Ref::of(prompt), "tools_digest": Ref::of(tools.to_string())})
+    json!({"system_prompt_digest": Ref::of(prompt), "tools_digest": Ref::of(tools)})
 }
 
 /// What `result.json`, ATIF and the viewer call the agent.

@@ -1,8 +1,11 @@
 //! The `repository` agent: the loop runs here, and its tools in the sandbox.
 
+use serde::Serialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::conversation::Conversation;
+use super::reply::Reply;
 use super::tools::{self, Tool};
 use super::{Actor, Notes, task_text, turn};
 use crate::contract::RejectionCause::PackageTooLarge;
@@ -19,7 +22,7 @@ pub async fn run(agent: &Actor<'_>, options: &RepositoryOptions, notes: &mut Not
     let Actor { model, sandbox, .. } = *agent;
     let opening = opening(agent.request, options);
     opening.iter().for_each(|message| model.record.message(message.clone(), None));
-    let mut conversation = Conversation::new(opening, options);
+    let mut conversation = Conversation::new(&opening, options);
 
     for _ in 0..model.limits.max_turns {
         let turn = turn::ask(model, request(options, &model.route, conversation.messages())).await?;
@@ -35,7 +38,7 @@ pub async fn run(agent: &Actor<'_>, options: &RepositoryOptions, notes: &mut Not
                     return Ok(());
                 }
                 Ok(Tool::InSandbox(action)) => action.run(sandbox, options).await?,
-                Err(mistake) => super::reply::Reply::error(mistake),
+                Err(mistake) => Reply::error(mistake),
             };
             reply.mention_oom_kills(sandbox.oom_kills().saturating_sub(oom_kills));
             oom_kills = sandbox.oom_kills();
@@ -56,16 +59,19 @@ pub fn opening(request: &Request, options: &RepositoryOptions) -> Vec<Value> {
     vec![json!({"role": "system", "content": system}), json!({"role": "user", "content": task})]
 }
 
-pub fn request(options: &RepositoryOptions, route: &Route, messages: Vec<Value>) -> Value {
-    let mut body = json!({"messages": null, "tools": tools::definitions()});
-    body["messages"] = messages.into();
-    if let Some(temperature) = options.temperature {
-        body["temperature"] = temperature.into();
-    }
-    if route.needs_cache_control() {
-        body["cache_control"] = json!({"type": "ephemeral"});
-    }
-    body
+#[derive(Serialize)]
+pub struct Body<M> {
+    messages: Vec<M>,
+    tools: &'static RawValue,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    temperature: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_control: Option<Value>,
+}
+
+pub fn request<M>(options: &RepositoryOptions, route: &Route, messages: Vec<M>) -> Body<M> {
+    let cache_control = route.needs_cache_control().then(|| json!({"type": "ephemeral"}));
+    Body { messages, tools: &tools::DEFINITIONS, temperature: options.temperature, cache_control }
 }
 
 pub fn check(request: &Request, options: &RepositoryOptions) -> Result<(), Rejection> {

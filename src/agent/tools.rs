@@ -1,10 +1,13 @@
 //! The `repository` agent's five tools.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::conversation::serialized;
 use super::function;
 use super::reply::Reply;
 use super::turn::ToolCall;
@@ -12,7 +15,9 @@ use crate::contract::RepositoryOptions;
 use crate::frames::{Page, Program, Ran, Request};
 use crate::sandbox::{Loss, Sandbox};
 
-pub fn definitions() -> Value {
+pub static DEFINITIONS: LazyLock<Box<RawValue>> = LazyLock::new(|| serialized(&definitions()));
+
+fn definitions() -> Value {
     let text = json!({"type": "string"});
     let line = json!({"type": ["integer", "null"]});
     json!([

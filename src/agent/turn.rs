@@ -22,7 +22,7 @@ pub struct ToolCall {
 }
 
 /// Records the model's message, and stops the agent unless that calls a tool.
-pub async fn ask(model: &Arc<Model>, body: Value) -> Result<Turn, Stop> {
+pub async fn ask(model: &Arc<Model>, body: impl serde::Serialize) -> Result<Turn, Stop> {
     let reply = model.call(Api::Chat, body, model.limits.max_output_tokens).await?;
     let choice = reply.response?["choices"][0].take();
     let said = &choice["message"];

@@ -54,10 +54,12 @@ impl Commands {
                     script = format!(". /proc/self/fd/{}", file.as_raw_fd());
                 }
                 let shell = processes.shell();
-                let name = shell.as_deref().and_then(|path| path.file_name()?.to_str()).unwrap_or("sh").to_owned();
+                // Given its whole path, bash does not search the PATH for itself. The name is for its messages.
+                let path = shell.as_deref().and_then(|path| path.to_str()).unwrap_or("sh").to_owned();
+                let name = path.rsplit('/').next().unwrap_or_default().to_owned();
                 // The empty line keeps a script that starts with `-` from being read as an option.
                 let guard = if script.starts_with(['-', '+']) { "\n" } else { "" };
-                (shell, vec![name, "-c".into(), format!("{guard}{script}")])
+                (shell, vec![path, "-c".into(), format!("{guard}{script}"), name])
             }
         };
         let path = path.ok_or(ErrorKind::NotFound)?;

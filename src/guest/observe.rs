@@ -1,9 +1,13 @@
 //! Reads the sandbox's limits and counters back from the kernel, under cgroup v2 or v1.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::sync::LazyLock;
 
 use pier_bridge::frames::{Observed, Vitals, WORKSPACE};
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
+
+const CGROUP: &str = "/sys/fs/cgroup";
 
 pub fn sandbox(has_shell: bool, workspace_files: usize) -> Observed {
     let status = read("/proc/self/status");
@@ -38,9 +42,16 @@ pub fn vitals() -> Vitals {
     }
 }
 
+/// Read for every answer, so the file stays open.
 pub fn oom_kills() -> u64 {
-    let count = |file| field(&cgroup(file), "oom_kill ");
-    count("memory.events").or_else(|| count("memory/memory.oom_control")).unwrap_or(0)
+    static EVENTS: LazyLock<Option<File>> = LazyLock::new(|| {
+        ["memory.events", "memory/memory.oom_control"]
+            .iter()
+            .find_map(|file| File::open(format!("{CGROUP}/{file}")).ok())
+    });
+    let mut text = [0; 512];
+    let length = EVENTS.as_ref().and_then(|events| events.read_at(&mut text, 0).ok()).unwrap_or(0);
+    field(&String::from_utf8_lossy(&text[..length]), "oom_kill ").unwrap_or(0)
 }
 
 fn cpus() -> Option<f64> {
@@ -70,7 +81,7 @@ fn cgroup_number(v2: &str, v1: &str) -> Option<u64> {
 }
 
 fn cgroup(file: &str) -> String {
-    read(&format!("/sys/fs/cgroup/{file}"))
+    read(&format!("{CGROUP}/{file}"))
 }
 
 fn read(path: &str) -> String {

@@ -1,5 +1,6 @@
 //! How the three APIs differ, and what the guard adds to every request.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::routes::{Kind, Route, TokenLimitField};
@@ -86,6 +87,15 @@ const RESPONSES: Shape = Shape {
     client_tools: "function custom namespace local_shell apply_patch",
 };
 
+/// No body has a member of the pin: the agents write none, and the relay forwards none.
+#[derive(Serialize)]
+struct Pinned<B> {
+    #[serde(flatten)]
+    body: B,
+    #[serde(flatten)]
+    pin: Value,
+}
+
 pub fn is_listed(list: &str, name: &str) -> bool {
     list.split(' ').any(|listed| listed == name)
 }
@@ -113,21 +123,15 @@ impl Api {
     }
 
     /// The bytes to send: `body` with the model, the token cap and the provider pin.
-    pub fn pinned(self, mut body: Value, route: &Route, max_output_tokens: u32) -> Vec<u8> {
+    pub fn pinned(self, body: impl Serialize, route: &Route, max_output_tokens: u32) -> Vec<u8> {
         let cap_field = match (self, route.token_limit_field) {
             (Self::Chat, TokenLimitField::MaxCompletionTokens) => "max_completion_tokens",
             (Self::Chat | Self::Messages, _) => "max_tokens",
             (Self::Responses, _) => "max_output_tokens",
         };
-        body["model"] = route.model.as_str().into();
-        body[cap_field] = max_output_tokens.into();
-        // llama.cpp ignores a choice by name. With one tool, this says the same.
-        let has_one_tool = body["tools"].as_array().is_some_and(|tools| tools.len() == 1);
-        if route.kind == Kind::OpenAi && has_one_tool && body["tool_choice"]["type"] == "function" {
-            body["tool_choice"] = "required".into();
-        }
+        let mut pin = json!({"model": route.model, cap_field: max_output_tokens});
         if route.kind == Kind::OpenRouter {
-            body["provider"] = json!({
+            pin["provider"] = json!({
                 "only": [route.provider],
                 "order": [route.provider],
                 "allow_fallbacks": false,
@@ -137,8 +141,8 @@ impl Api {
                 "max_price": {"prompt": route.max_prompt_price, "completion": route.max_completion_price, "request": 0},
             });
             // Otherwise a long prompt can be cut without a word.
-            body["plugins"] = json!([{"id": "context-compression", "enabled": false}]);
+            pin["plugins"] = json!([{"id": "context-compression", "enabled": false}]);
         }
-        serde_json::to_vec(&body).expect("JSON serializes")
+        serde_json::to_vec(&Pinned { body, pin }).expect("a body is an object")
     }
 }

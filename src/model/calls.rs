@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rust_decimal::Decimal;
+use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_util::sync::CancellationToken;
@@ -69,12 +70,12 @@ impl Model {
     }
 
     /// Once a call is sent, dropping this future does not abandon it: `settle` still waits for its cost.
-    pub async fn call(self: &Arc<Self>, api: Api, body: Value, max_output_tokens: u32) -> Result<Reply, Stop> {
+    pub async fn call(self: &Arc<Self>, api: Api, body: impl Serialize, max_output_tokens: u32) -> Result<Reply, Stop> {
+        let body = api.pinned(body, &self.route, max_output_tokens);
         let turn = self.turns.fetch_add(1, Ordering::Relaxed) + 1;
         if turn > self.limits.max_turns {
             return Err(GaveUp::TurnLimit.into());
         }
-        let body = api.pinned(body, &self.route, max_output_tokens);
         if body.len() > self.limits.max_request_bytes {
             return Err(GaveUp::RequestLimit.into());
         }

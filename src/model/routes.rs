@@ -153,6 +153,14 @@ impl Route {
         (prompt + Decimal::from(max_output_tokens) * price(self.max_completion_price)).normalize()
     }
 
+    /// llama.cpp ignores a choice by name. With one tool, `required` says the same.
+    pub fn adapt_tool_choice(&self, body: &mut serde_json::Value) {
+        let has_one_tool = body["tools"].as_array().is_some_and(|tools| tools.len() == 1);
+        if self.kind == Kind::OpenAi && has_one_tool && body["tool_choice"]["type"] == "function" {
+            body["tool_choice"] = "required".into();
+        }
+    }
+
     /// Claude's prompt cache is opt-in.
     pub fn needs_cache_control(&self) -> bool {
         self.kind == Kind::OpenRouter && self.model.starts_with("anthropic/")

@@ -92,11 +92,12 @@ impl Relay<'_> {
             Err(error) if error.is::<LengthLimitError>() => return Err(GaveUp::RequestLimit.into()),
             Err(_) => return Ok(error(400, "the request's body is incomplete")),
         };
-        let cleaned = match request::clean(api, &body, self.model.limits.max_output_tokens) {
+        let mut cleaned = match request::clean(api, &body, self.model.limits.max_output_tokens) {
             Ok(cleaned) => cleaned,
             Err(why) => return Ok(error(400, &why)),
         };
         drop(body);
+        self.model.route.adapt_tool_choice(&mut cleaned.body);
         let asked = self.note_request(api, &cleaned);
         let Reply { call, response, bad_request } =
             self.model.call(api, cleaned.body, cleaned.max_output_tokens).await?;
