@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -70,6 +70,9 @@ class Bench:
         self.routes = directory / "routes.toml"
         self.routes.write_text("[[route]]\n" + "".join(f"{key} = {json.dumps(it)}\n" for key, it in route.items()))
         os.environ["OPENROUTER_API_KEY"] = "not-a-key-for-the-scripted-provider"
+        # For the Python client.
+        os.environ["PYTHONPATH"] = str(ROOT / "uv-compat/src")
+        os.environ["PATH"] = f"{Path(BINARY).parent}:{os.environ['PATH']}"
 
     def __enter__(self) -> Self:
         return self
@@ -95,10 +98,10 @@ class Bench:
             lines.writelines(json.dumps(request) + "\n" for request in requests)
         return path
 
-    def run(self, stdin: Path, *arguments: object) -> Run:
+    def run(self, stdin: Path, *arguments: object, program: Sequence[str] = (BINARY,)) -> Run:
         """From before the process starts until it has exited. GNU time gives a peak that leaves out this process."""
         output, peak = self.directory / "output", self.directory / "peak"
-        command = ["time", "-qf%M", "-o", peak, BINARY, "--routes", self.routes, *arguments]
+        command = ["time", "-qf%M", "-o", peak, *program, "--routes", self.routes, *arguments]
         samples: list[tuple[float, float, int]] = []
         with stdin.open() as source, output.open("w") as sink:
             started = time.perf_counter()

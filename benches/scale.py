@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,6 +10,11 @@ from harness import IMAGE, Bench, Rows, Run, source_tree, task
 
 NOTHING = Path("/dev/null")
 REPOSITORY = {"kind": "repository"}
+CLIENT = """
+import json, sys, pier_bridge
+for line in pier_bridge.run(map(json.loads, sys.stdin), sys.argv[1:]):
+    print(json.dumps(line))
+"""
 
 
 def turns(bench: Bench, count: int) -> Run:
@@ -19,9 +25,14 @@ def files(bench: Bench, count: int) -> Run:
     return bench.serve([bench.request(0, task(1, "echo >> pkg0/m0.py"), source_tree(count), REPOSITORY)])
 
 
+def client(bench: Bench, count: int) -> Run:
+    lines = bench.write([bench.request(0, task(1, "echo >> pkg0/m0.py"), source_tree(count, 10_000), REPOSITORY)])
+    return bench.run(lines, "--image", IMAGE, program=[sys.executable, "-B", "-c", CLIENT]).expect()
+
+
 def rewritten(bench: Bench, kilobytes: int) -> Run:
-    """Shuffled, so that every line is on both sides and none is in its place: the worst case for a diff."""
-    text = "".join(f"line {number:034}\n" for number in range(kilobytes * 25))
+    """Short lines that repeat, shuffled: the worst case for a diff. At full size the patch is over its limit."""
+    text = "".join(f"{number % 1000:03}\n" for number in range(kilobytes * 250))
     request = bench.request(0, task(1, "shuf file -o file"), {"file": text}, REPOSITORY)
     return bench.run(bench.write([request]), "--image", IMAGE)
 
@@ -94,6 +105,7 @@ def capture(bench: Bench, sessions: int) -> Run:
 WORK: list[tuple[str, Callable[[Bench, int], Run], int]] = [
     ("A trial of 1,000 turns", turns, 1000),
     ("A trial on 50,000 files, 100 MB", files, 50_000),
+    ("A trial on 10,000 files, 100 MB, through the Python client", client, 10_000),
     ("A trial that shuffles an 8 MB file", rewritten, 7900),
     ("A trial with 32 MB of artifacts, stored", artifacts, 32_000),
     ("Resuming 10,000 stored trials", resume, 10_000),

@@ -93,6 +93,8 @@ def rows(bench: Bench) -> Rows:
     yield ["A lone trial against the engine's floor", f"{lone:.3f} s / {bare:.3f} s = {lone / bare:.2f}", "1.5"]
     yield ["A turn, beyond its command", f"{command_overhead_ms(bench):.2f} ms", "3 ms"]
     yield ["The relay, on a 100 kB call", f"{relay_overhead_ms(bench):.2f} ms", "2 ms"]
+    client = subprocess.check_output([sys.executable, "-B", ROOT / "uv-compat/benches/client_overhead.py"], text=True)
+    yield ["The Python client", client.strip(), "1 ms"]
 
     edit = task(1, "echo '# edited' >> pkg0/m0.py")
     lines = bench.write([bench.request(0, edit, source_tree(10_000, 10_000), {"kind": "repository"})])

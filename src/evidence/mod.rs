@@ -4,6 +4,7 @@
 mod artifacts;
 mod atif;
 mod cut;
+mod diff;
 mod ledger;
 mod patch;
 mod store;

@@ -2,9 +2,10 @@
 
 use std::fmt::Write;
 
-use gix_imara_diff::{Algorithm, Diff, Hunk, InternedInput, Token};
+use gix_imara_diff::{InternedInput, Token};
 use sha1::{Digest, Sha1};
 
+use super::diff;
 use crate::contract::{as_text, is_executable};
 
 const CONTEXT_LINES: u32 = 3;
@@ -54,9 +55,7 @@ fn name(prefix: &str, path: &str) -> String {
 fn write_hunks(patch: &mut String, old: &str, new: &str) {
     // Lines end at `\n` alone and keep it, as they do for git.
     let input = InternedInput::new(old, new);
-    let mut diff = Diff::compute(Algorithm::Myers, &input);
-    diff.postprocess_lines(&input);
-    let changes: Vec<Hunk> = diff.hunks().collect();
+    let changes = diff::changes(&input);
     let write_lines = |patch: &mut String, sign: char, side: &[Token], start: u32, end: u32| {
         for line in side[start as usize..end as usize].iter().map(|token| input.interner[*token]) {
             patch.push(sign);

@@ -205,6 +205,24 @@ fn git_apply_of_the_patch_gives_the_final_tree() {
 }
 
 #[test]
+fn patches_of_long_files_apply_and_stay_small() {
+    let image = need!(docker::shell());
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut text =
+        |kinds: u32| (0..60_000).map(|_| format!("{}\n", random.u32(..kinds))).collect::<String>().into_bytes();
+    let before: Tree = [("edited", 50), ("rewritten", 3), ("other", 3), ("deleted", 9)]
+        .map(|(path, kinds)| (path.into(), text(kinds)))
+        .into();
+    let script = "f=/workspace/edited; (echo first; head -n 9 $f; seq 9000; tail -n +10 $f | head -n 40000; tail -n 19000 $f; printf last) > edited; \
+        head -n 45000 other > rewritten; rm deleted";
+    let line = Bridge::offline().image(image).one(&Request::command("a", script).files(&before));
+    let patch = line.artifact("candidate.patch");
+    assert_eq!(line["outcome"]["tree_digest"], tree_digest(&git_apply(&before, patch)));
+    let edited = patch.split("diff --git ").find(|part| part.starts_with("a/edited")).unwrap();
+    assert!(edited.lines().count() < 10_500, "{}", edited.lines().count());
+}
+
+#[test]
 fn scope_rules_name_the_first_offender_and_return_it() {
     let image = need!(docker::shell());
     let cases = [
