@@ -30,6 +30,7 @@ pub async fn run(agent: &Actor<'_>, options: &RepositoryOptions, notes: &mut Not
         // The model only learns of an OOM kill if it gets to read the reply.
         let mut oom_kills = notes.oom_kills_known;
         for (index, call) in turn.calls.iter().enumerate() {
+            log::debug!("{}: {} {:.200}", agent.request.cell, call.name, call.arguments);
             let mut reply = match Tool::parse(call, index + 1 == turn.calls.len()) {
                 Ok(Tool::Submit { summary }) => {
                     notes.summary = Some(summary);

@@ -25,8 +25,8 @@ pub struct Report {
     pub stop: Option<Stop>,
     pub effective: Effective,
     pub agent_name: String,
-    /// As far as it could be read.
-    pub submission: Submission,
+    /// `None` if the working copy could not be read at all.
+    pub submission: Option<Submission>,
     /// The `completion` agent's answer.
     pub output: Option<String>,
     pub rejected: Files,
@@ -58,16 +58,17 @@ pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
 
 pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     let baseline = &request.package.repository;
-    let patch = report.submission.patch(baseline);
+    let unread = Submission::default();
+    let submission = report.submission.as_ref().unwrap_or(&unread);
+    let patch = submission.patch(baseline);
+    let patch_fits = patch.len() <= MAX_ARTIFACT_BYTES;
     let candidate = match &report.stop {
-        None => report.submission.to_candidate(baseline, &patch, request.exchange.is_some(), report.output.as_deref()),
+        None => submission.to_candidate(baseline, &patch, request.exchange.is_some(), report.output.as_deref()),
         Some(stop) => Err(stop.clone()),
     };
-    let mut patch_omitted = false;
     let (outcome, artifacts) = candidate.unwrap_or_else(|stop| {
-        let fits = (1..=MAX_ARTIFACT_BYTES).contains(&patch.len());
-        patch_omitted = patch.len() > MAX_ARTIFACT_BYTES;
-        let work_so_far = fits.then(|| (known("stopped/candidate.patch"), patch));
+        let work_so_far =
+            (patch_fits && report.submission.is_some()).then(|| (known("stopped/candidate.patch"), patch));
         let model_sets_the_pace = !matches!(request.agent.kind, AgentKind::Completion { .. });
         (stop.into_outcome(model_sets_the_pace), work_so_far.into_iter().collect())
     });
@@ -97,8 +98,7 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     });
     report.facts.iter().for_each(|(name, fact)| result[name] = fact.clone());
     let files = [("rejected_worktree", &report.rejected), ("logs", &report.logs)];
-    let omitted =
-        usize::from(patch_omitted) + bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
+    let omitted = usize::from(!patch_fits) + bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
     if omitted > 0 {
         result["files_omitted"] = omitted.into();
     }

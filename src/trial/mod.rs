@@ -129,6 +129,7 @@ impl Trial {
             late_fault
         };
         (story.late_fault, story.removal) = tokio::join!(settle, cancel.within_grace(1.0, sandbox.remove()));
+        log::debug!("{}: removal of the sandbox: {:?}", request.cell, story.removal);
         (self.report(story, &agent), job)
     }
 
@@ -200,10 +201,11 @@ impl Trial {
             facts["session"] = agent.session.0.as_str().into();
             facts["agent_exit_status"] = story.notes.exit_status.into();
         }
-        let capture = capture.unwrap_or_default();
+        let (was_read, capture) = (capture.is_some(), capture.unwrap_or_default());
         facts["left_out"] = capture.left_out.into();
         report.facts.extend(facts.as_object_mut().map(std::mem::take).unwrap_or_default());
-        Report { submission: capture.submission, rejected: capture.rejected, output: story.notes.output, ..report }
+        let submission = was_read.then_some(capture.submission);
+        Report { submission, rejected: capture.rejected, output: story.notes.output, ..report }
     }
 
     fn never_started(&self, stop: Stop, teardown_completed: bool) -> TrialResult {
