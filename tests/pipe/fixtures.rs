@@ -141,12 +141,32 @@ fn outcomes() {
     }
 }
 
+/// The response is too large to keep in a result, so this line is made from a recording that is not stored.
+#[test]
+fn oversized_artifact() {
+    need!(docker::engine());
+    let request =
+        Request::new("task").set("agent", json!({"max_response_bytes": 9_000_000})).set("limits.storage_mb", 64);
+    let mut recorded: Value =
+        serde_json::from_slice(&std::fs::read(path("golden/candidate.result.jsonl")).unwrap()).unwrap();
+    let trajectory = recorded["artifacts"]["trajectory.json"].as_str().unwrap();
+    recorded["artifacts"]["trajectory.json"] = trajectory.replace("answer = 42", &"x".repeat(8_000_001)).into();
+    let recording = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&recording, recorded.to_string()).unwrap();
+    let lines = stdout(&mut replay(recording.path()), request.to_string());
+    assert_current("golden/oversized_artifact.request.jsonl", &request.to_string());
+    assert_current("golden/oversized_artifact.result.jsonl", &lines);
+    assert_eq!(last_ending(&lines), "oversized_artifact");
+}
+
 #[test]
 fn outcomes_without_a_call() {
     need!(docker::engine());
     let silent_engine = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let lax_engine = need!(proxy::Proxy::start(Some(("\"ReadonlyRootfs\"", "\"ReadonlyRootfx\""))));
     let request = Request::new("task").to_string();
     let mut cases = vec![
+        ("sandbox_failure", request.clone(), ("DOCKER_HOST", lax_engine.host.clone())),
         ("container_start", request.clone(), ("DOCKER_HOST", "unix:///no/docker.sock".into())),
         (
             "cancelled",
