@@ -1,11 +1,13 @@
 //! The bridge's parts, for its two binaries and its tests. Callers use the wire, not this crate.
 //! `docs/architecture.md` is the map.
 
-#[path = "guest/frames.rs"]
+#[path = "guest/frames/mod.rs"]
 pub mod frames;
 
 #[cfg(feature = "host")]
 mod agent;
+#[cfg(feature = "host")]
+mod chat;
 #[cfg(feature = "host")]
 mod clock;
 #[cfg(feature = "host")]
@@ -20,5 +22,7 @@ mod model;
 mod sandbox;
 #[cfg(feature = "host")]
 mod serve;
+#[cfg(feature = "host")]
+mod tree;
 #[cfg(feature = "host")]
 mod trial;

@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 use super::profiles::{PROFILES, Step, fill_in};
 use super::{Actor, Notes};
 use crate::contract::CandidateCause::NonzeroExit;
-use crate::contract::{SafePath, Stop};
+use crate::contract::{OurFailure, SafePath, Stop};
 use crate::evidence::Files;
-use crate::frames::{LOGS, Launch, Program, Ran, Request, TerminalSize, ToGuest, Vitals};
+use crate::frames::{Attended, CopyNewest, Halt, LOGS, Launch, Program, Run, ToGuest};
 use crate::model::relay;
 use crate::sandbox::Logs;
 
@@ -22,7 +22,7 @@ pub struct Session(pub String);
 
 /// A user's terminal.
 pub struct Console {
-    pub size: TerminalSize,
+    pub attended: Attended,
     pub screen: mpsc::Sender<Bytes>,
     /// Keys and resizes.
     pub input: mpsc::Receiver<ToGuest>,
@@ -64,7 +64,7 @@ pub async fn run(agent: &Actor<'_>, argv: &[String], notes: &mut Notes, console:
         argv: argv.to_vec(),
         directories: vec![session.directory()],
         files: files.collect(),
-        attended: console.as_ref().map(|console| console.size),
+        attended: console.as_ref().map(|console| console.attended),
     };
     let connections = sandbox.listen(relay::connection_bytes(model));
     let attend = async {
@@ -79,12 +79,12 @@ pub async fn run(agent: &Actor<'_>, argv: &[String], notes: &mut Notes, console:
     let status = tokio::select! {
         biased;
         stop = relay::serve(model, connections) => return Err(stop),
-        status = sandbox.ask::<i32>(Request::Launch(launch)) => status?,
+        status = sandbox.ask(launch) => status?,
         () = attend => return Ok(()),
     };
     let cannot_run =
         |why| format!("agent.argv: {:?} cannot run ({why}); pass an --image that has it installed", argv[0]);
-    let status = status.map_err(|why| Stop::ContainerStart(cannot_run(why)))?;
+    let status = status.map_err(|why| Stop::Ours(OurFailure::ContainerStart(cannot_run(why))))?;
     notes.exit_status = Some(status);
     if status != 0 {
         return Err(NonzeroExit.because(format!("the agent exited with status {status}")));
@@ -98,18 +98,17 @@ pub async fn run(agent: &Actor<'_>, argv: &[String], notes: &mut Notes, console:
 pub async fn collect(agent: &Actor<'_>) {
     let Actor { model, sandbox, session, .. } = *agent;
     let fill = |template| fill_in(template, session, &model.route.model);
-    let _ = sandbox.ask::<Vitals>(Request::Halt).await;
+    let _ = sandbox.ask(Halt).await;
     for step in PROFILES.iter().filter_map(|profile| profile.afterwards.as_ref()) {
         match *step {
             Step::CopyNewest { directory, prefix, suffixes, to } => {
                 let suffixes = suffixes.iter().map(|suffix| suffix.to_string()).collect();
-                let request =
-                    Request::CopyNewest { directory: directory.into(), prefix: prefix.into(), suffixes, to: fill(to) };
-                let _ = sandbox.ask::<()>(request).await;
+                let request = CopyNewest { directory: directory.into(), prefix: prefix.into(), suffixes, to: fill(to) };
+                let _ = sandbox.ask(request).await;
             }
             Step::Run(script) => {
                 let program = Program::Script(fill(script));
-                let _ = sandbox.ask::<Ran>(Request::Run { program, timeout: POST_RUN_TIMEOUT, keep: 0 }).await;
+                let _ = sandbox.ask(Run::new(program, POST_RUN_TIMEOUT, 0)).await;
             }
         }
     }

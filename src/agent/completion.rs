@@ -33,7 +33,7 @@ pub async fn run(agent: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Not
         _ => None,
     };
     let source = arguments.map(|it| it.source).filter(|source| !source.is_empty()).ok_or(GaveUp::InvalidToolCall)?;
-    let stored = agent.sandbox.ask::<()>(frames::Request::Output(source.clone())).await?;
+    let stored = agent.sandbox.ask(frames::StoreAnswer(source.clone())).await?;
     stored.map_err(|why| StorageExhausted.because(format!("the output does not fit /submission: {why}")))?;
     notes.output = Some(source);
     Ok(())

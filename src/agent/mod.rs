@@ -3,6 +3,7 @@
 mod command;
 mod completion;
 mod conversation;
+mod oracle;
 mod profiles;
 mod reply;
 mod repository;
@@ -57,6 +58,8 @@ impl Actor<'_> {
             AgentKind::Completion { system_prompt } => completion::run(self, system_prompt.as_deref(), notes).await,
             AgentKind::Repository(options) => repository::run(self, options, notes).await,
             AgentKind::Command { argv } => command::run(self, argv, notes, console).await,
+            AgentKind::Oracle => oracle::run(self.request, self.sandbox, &mut notes.exit_status).await,
+            AgentKind::Nop => Ok(()),
         }
     }
 
@@ -78,7 +81,7 @@ pub fn first_request_bytes(request: &Request, route: &Route) -> Option<usize> {
         AgentKind::Repository(options) => {
             Api::Chat.pinned(repository::request(options, route, repository::opening(request, options)), route, tokens)
         }
-        AgentKind::Command { .. } => return None,
+        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => return None,
     };
     Some(body.len())
 }
@@ -88,7 +91,7 @@ pub fn check(request: &Request, route: &Route) -> Result<(), Rejection> {
     match &request.agent.kind {
         AgentKind::Completion { .. } => completion::check(request)?,
         AgentKind::Repository(options) => repository::check(request, options)?,
-        AgentKind::Command { .. } => {}
+        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => {}
     }
     match first_request_bytes(request, route) {
         Some(bytes) if bytes > request.agent.calls.max_request_bytes => Err(request_too_large(request, bytes)),
@@ -113,7 +116,7 @@ pub fn prompt_digests(request: &Request) -> Value {
         AgentKind::Repository(options) => {
             (options.system_prompt.as_deref().unwrap_or(repository::SYSTEM_PROMPT), tools::DEFINITIONS.to_string())
         }
-        AgentKind::Command { .. } => return Value::Null,
+        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => return Value::Null,
     };
     json!({"system_prompt_digest": Ref::of(prompt), "tools_digest": Ref::of(tools)})
 }
@@ -124,6 +127,8 @@ pub fn name(request: &Request) -> &str {
         AgentKind::Completion { .. } => "completion",
         AgentKind::Repository(_) => "repository",
         AgentKind::Command { argv } => agent_name(&argv[0]),
+        AgentKind::Oracle => "oracle",
+        AgentKind::Nop => "nop",
     }
 }
 

@@ -12,7 +12,7 @@ use super::function;
 use super::reply::Reply;
 use super::turn::ToolCall;
 use crate::contract::RepositoryOptions;
-use crate::frames::{Page, Program, Ran, Request};
+use crate::frames::{self, Program, Ran};
 use crate::sandbox::{Loss, Sandbox};
 
 pub static DEFINITIONS: LazyLock<Box<RawValue>> = LazyLock::new(|| serialized(&definitions()));
@@ -136,16 +136,16 @@ impl Action {
         let reply = match self {
             Self::Read(Read { path, start_line, end_line }) => {
                 let (start_line, end_line) = (start_line.unwrap_or(1).into(), end_line.unwrap_or(u64::MAX));
-                let page = sandbox.ask::<Page>(Request::Read { path, start_line, end_line, keep }).await?;
+                let page = sandbox.ask(frames::Read { path, start_line, end_line, keep }).await?;
                 page.map(|page| Reply::exit(0).with_page(&page, start_line))
             }
-            Self::Write(Write { path, content }) => sandbox.ask(Request::Write { path, content }).await?.map(done),
+            Self::Write(Write { path, content }) => sandbox.ask(frames::Write { path, content }).await?.map(done),
             Self::Replace(Replace { path, old, new }) => {
-                sandbox.ask(Request::Replace { path, old, new }).await?.map(done)
+                sandbox.ask(frames::Replace { path, old, new }).await?.map(done)
             }
             Self::Run(Run { command }) => {
                 let timeout = Duration::from_secs_f64(options.command_timeout_s);
-                let request = Request::Run { program: Program::Script(command), timeout, keep: keep.div_ceil(2) };
+                let request = frames::Run::new(Program::Script(command), timeout, keep.div_ceil(2));
                 sandbox.ask(request).await?.map(|ran| describe(&ran, timeout))
             }
         };

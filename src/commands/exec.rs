@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use super::Failed;
 use crate::agent::Console;
 use crate::contract::{Line, MAX_LINE_BYTES, Refused, Rejection, Request, parse_line, without_bom};
-use crate::frames::{TerminalSize, ToGuest};
+use crate::frames::{Attended, TerminalSize, ToGuest};
 use crate::model::Routes;
 use crate::serve::{Shutdown, write_line};
 use crate::trial::{Bridge, Cancel, Settings};
@@ -103,7 +103,10 @@ fn attach() -> Result<(Console, tokio::sync::oneshot::Receiver<()>)> {
     tokio::spawn(async move {
         while resizes.recv().await.is_some() && sender.send(ToGuest::Resize(size())).await.is_ok() {}
     });
-    Ok((Console { size: size(), screen, input }, shown))
+    Ok((
+        Console { attended: Attended { size: size(), input_is_piped: !io::stdin().is_terminal() }, screen, input },
+        shown,
+    ))
 }
 
 fn size() -> TerminalSize {

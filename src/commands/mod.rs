@@ -2,9 +2,11 @@
 
 mod capture;
 mod check;
+mod configuration;
 mod exec;
 mod export;
 mod qualify;
+mod report;
 mod seal;
 
 use std::io::IsTerminal;
@@ -64,9 +66,11 @@ struct Options {
     /// Trials at once, as far as the engine's memory allows
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
-    /// Write results in input order, not as they are ready
+    #[command(flatten)]
+    serving: serve::ServeOptions,
+    /// Stop all spending once a call does not fit --max-cost, or its charge is unknown
     #[arg(long)]
-    keep_order: bool,
+    halt: bool,
     /// Log each step on stderr
     #[arg(short, long, global = true)]
     verbose: bool,
@@ -76,8 +80,12 @@ struct Options {
 enum Command {
     /// Answer `accepted` or `rejected` for each request line on stdin, with no Docker, key or network
     Check,
-    /// Print a request line for a directory
-    Seal(seal::Arguments),
+    /// Print request lines for a repository, a task, a set of tasks or a file of SWE-bench rows
+    Seal(Box<seal::Arguments>),
+    /// Summarize an output directory or a file of results
+    Report(report::Arguments),
+    /// Print the configuration.json that each request line on stdin would run with
+    Configuration,
     /// Print the BridgeIdentity
     Identity,
     /// Prove each sandbox promise on this engine, and print the inventory
@@ -89,7 +97,7 @@ enum Command {
     },
     /// Run a command in a request's sandbox, with this terminal attached
     Exec(exec::Arguments),
-    /// Print the trajectory of a recorded agent session
+    /// Print the trajectory of a stored trial
     Capture(capture::Arguments),
     #[command(name = sandbox::JANITOR_COMMAND, hide = true)]
     Janitor { owner: String },
@@ -115,10 +123,12 @@ pub fn main() -> ExitCode {
         error.exit()
     });
     serve::install_logger(cli.options.verbose);
-    run(cli).unwrap_or_else(|error| {
+    let code = run(cli).unwrap_or_else(|error| {
         log::error!("{error:#}");
         ExitCode::from(if error.is::<Failed>() { 1 } else { 2 })
-    })
+    });
+    log::logger().flush();
+    code
 }
 
 fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
@@ -128,7 +138,7 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
             if std::io::stdin().is_terminal() {
                 log::info!("reading request lines from the terminal; pipe them in, or see --help");
             }
-            block_on(serve::serve(bridge, options.keep_order))
+            block_on(serve::serve(bridge, options.serving))
         }
         Some(Command::Check) => check::run(&options.routes()?),
         Some(Command::Seal(arguments)) => {
@@ -137,9 +147,10 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
                 options.max_cost.is_none() && options.output_dir.is_none() && options.replay.is_none(),
                 "--max-cost, --output-dir and --replay belong to the pier-bridge that runs the request, not to seal"
             );
-            options.image.iter().for_each(|_| log::warn!("--image has no effect on seal; pass it after the pipe"));
-            seal::run(&arguments, &options.routes()?)
+            seal::run(&arguments, &options.routes()?, options.image.as_deref())
         }
+        Some(Command::Report(arguments)) => report::run(&arguments),
+        Some(Command::Configuration) => block_on(configuration::run(options.settings()?)),
         Some(Command::Identity) => block_on(async {
             let engine = options.engine().await?;
             write_line(&Identity::with_image(engine.image_id().clone()))?;
@@ -169,6 +180,7 @@ impl Options {
             replay: self.replay.clone(),
             jobs: self.jobs.into(),
             max_cost: self.max_cost,
+            halt: self.halt,
             output_dir: self.output_dir.clone(),
         })
     }

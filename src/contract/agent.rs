@@ -5,14 +5,13 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::request::require;
+use super::environment::{check_exec_strings, check_variables};
+use super::path::SafePath;
+use super::rejection::{Rejection, require};
 use super::strict::UniqueMap;
-use super::{Rejection, SafePath};
 
-const KINDS: [&str; 3] = ["completion", "repository", "command"];
+const KINDS: [&str; 5] = ["completion", "repository", "command", "oracle", "nop"];
 const MAX_BYTES: usize = 64 << 20;
-/// Linux refuses to start a program that has a single argument or variable of 128 KiB.
-const MAX_EXEC_BYTES: usize = 128_000;
 const MAX_VARIABLES: usize = 1000;
 
 /// An absent or null option takes the default of its `kind`.
@@ -60,9 +59,17 @@ pub struct Agent {
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum AgentKind {
-    Completion { system_prompt: Option<String> },
+    Completion {
+        system_prompt: Option<String>,
+    },
     Repository(RepositoryOptions),
-    Command { argv: Vec<String> },
+    Command {
+        argv: Vec<String>,
+    },
+    /// Runs the task's reference solution.
+    Oracle,
+    /// Does nothing.
+    Nop,
 }
 
 #[derive(Serialize)]
@@ -116,6 +123,8 @@ impl AgentOptions {
                 max_conversation_bytes: size("max_conversation_bytes", self.max_conversation_bytes.unwrap_or(81_920))?,
                 temperature: self.temperature.map(|value| within("temperature", value, 0.0, 2.0)).transpose()?,
             }),
+            "oracle" => AgentKind::Oracle,
+            "nop" => AgentKind::Nop,
             _ => AgentKind::Command { argv: checked_argv(self.argv.unwrap_or_default())? },
         };
         let env = checked_env(self.env.map(|env| env.0).unwrap_or_default())?;
@@ -147,6 +156,15 @@ impl AgentOptions {
 }
 
 impl Agent {
+    pub fn calls_a_model(&self) -> bool {
+        !matches!(self.kind, AgentKind::Oracle | AgentKind::Nop)
+    }
+
+    /// The options that the first release lacked, as far as they are given. They are part of a stored fingerprint.
+    pub fn later_options(&self) -> serde_json::Map<String, serde_json::Value> {
+        serde_json::Map::new()
+    }
+
     /// The same trial with `argv` as its agent. A command agent's options all stay; another keeps those that bound it.
     pub fn into_command(self, argv: Vec<String>) -> Result<Self, Rejection> {
         let options = AgentOptions { kind: Some("command".into()), argv: Some(argv), ..AgentOptions::default() };
@@ -182,16 +200,6 @@ fn checked_argv(argv: Vec<String>) -> Result<Vec<String>, Rejection> {
 
 fn checked_env(env: BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Rejection> {
     require(env.len() <= MAX_VARIABLES, "agent.env", "too long", format_args!("at most {MAX_VARIABLES} variables"))?;
-    for name in env.keys() {
-        let is_name = !name.is_empty() && !name.contains('=');
-        require(is_name, "agent.env", format_args!("keyed by {name:?}"), "keyed by names without `=`")?;
-    }
-    check_exec_strings("agent.env", env.iter().flat_map(|(name, value)| [name, value]))?;
+    check_variables("agent.env", &env)?;
     Ok(env)
-}
-
-fn check_exec_strings<'a>(field: &str, mut strings: impl Iterator<Item = &'a String> + Clone) -> Result<(), Rejection> {
-    let bytes: usize = strings.clone().map(|text| text.len() + 1).sum();
-    require(bytes <= MAX_EXEC_BYTES, field, format_args!("{bytes} bytes"), format_args!("at most {MAX_EXEC_BYTES}"))?;
-    require(!strings.any(|text| text.contains('\0')), field, "text with a NUL", "free of NULs")
 }

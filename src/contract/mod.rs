@@ -3,39 +3,34 @@
 mod agent;
 mod cell;
 mod digest;
+mod environment;
+mod exchange;
 mod identity;
+mod limits;
 mod line;
 mod package;
 mod path;
 mod rejection;
 mod request;
 mod result;
+mod rules;
 mod stop;
 mod strict;
+mod verifier;
 
-pub use agent::{Agent, AgentKind, AgentOptions, CallLimits, RepositoryOptions};
-pub use cell::CellId;
-pub use digest::{Ref, package_digest, tree_digest};
-pub use identity::Identity;
-pub use line::{Line, MAX_LINE_BYTES, parse_line, without_bom};
-pub use package::{
-    CONTRACT, INSTRUCTION, MAX_FILES, Package, Tree, WITHHELD_SEGMENTS, as_text, bytes_on_tmpfs, is_executable,
-};
-pub use path::SafePath;
-pub use rejection::{CheckOutcome, CheckedLine, Refused, Rejection, RejectionCause};
-pub use request::{Exchange, Limits, MIB, Request, RouteName, SCHEMA_VERSION, TrialRequest};
-pub use result::{
-    Artifacts, CandidateCause, Effective, InfrastructureCause, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS,
-    Outcome, TrialResult, Usage, cut_mark,
-};
-pub use stop::{Fault, GaveUp, Stop};
-
-/// Shortens a message to the 2,000 characters that a `detail` may have. The end stays, since it holds the remedy.
-fn clip_detail(detail: String) -> String {
-    let length = detail.chars().count();
-    if length <= 2000 {
-        return detail;
-    }
-    let (head, tail) = (detail.chars().take(1000), detail.chars().skip(length - 990));
-    head.chain(" [...] ".chars()).chain(tail).collect()
-}
+pub use agent::*;
+pub use cell::*;
+pub use digest::*;
+pub use environment::*;
+pub use exchange::*;
+pub use identity::*;
+pub use limits::*;
+pub use line::*;
+pub use package::*;
+pub use path::*;
+pub use rejection::*;
+pub use request::*;
+pub use result::*;
+pub use rules::*;
+pub use stop::*;
+pub use verifier::*;

@@ -123,6 +123,20 @@ impl Package {
     }
 }
 
+/// The files of a verifier or a solution.
+pub(super) fn unseal_files(field: &str, wire: WirePackage) -> Result<Tree, Rejection> {
+    if wire.0.len() > MAX_FILES {
+        return Err(PackageTooLarge.because(format!("{field}: has more than {MAX_FILES} files")));
+    }
+    let mut files = Tree::new();
+    for (name, content) in wire.0 {
+        let invalid = |why: &str| InvalidPackage.because(format!("{field}: the path {name:?} {why}"));
+        let path = SafePath::new(&name).map_err(invalid)?;
+        files.insert(path, content.into_bytes(false).map_err(|why| invalid(&why))?);
+    }
+    Ok(files)
+}
+
 fn invalid(path: &str, why: impl fmt::Display) -> Rejection {
     InvalidPackage.because(format!("package: the path {path:?} {why}"))
 }

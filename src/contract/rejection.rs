@@ -1,7 +1,11 @@
 //! The answer to a line that is not run.
 
+use std::fmt;
+
 use schemars::JsonSchema;
 use serde::Serialize;
+
+use super::result::clip_detail;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -22,7 +26,7 @@ pub enum RejectionCause {
 
 impl RejectionCause {
     pub fn because(self, detail: impl Into<String>) -> Rejection {
-        Rejection { cause: self, detail: super::clip_detail(detail.into()) }
+        Rejection { cause: self, detail: clip_detail(detail.into()) }
     }
 }
 
@@ -30,6 +34,18 @@ impl RejectionCause {
 pub struct Rejection {
     pub cause: RejectionCause,
     pub detail: String,
+}
+
+pub(super) fn require(
+    holds: bool,
+    field: &str,
+    found: impl fmt::Display,
+    wanted: impl fmt::Display,
+) -> Result<(), Rejection> {
+    if holds {
+        return Ok(());
+    }
+    Err(RejectionCause::InvalidRequest.because(format!("{field}: is {found}, but must be {wanted}")))
 }
 
 /// A rejection, with the cell that the line seemed to name.

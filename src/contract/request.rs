@@ -1,19 +1,25 @@
 //! `TrialRequest` as it is written, and `Request` once it has been checked.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::RejectionCause::{InvalidRequest, UnsupportedNetworkPolicy};
-use super::package::{Content, WirePackage};
+use super::agent::{Agent, AgentKind, AgentOptions};
+use super::cell::CellId;
+use super::digest::Ref;
+use super::environment::Environment;
+use super::exchange::Exchange;
+use super::limits::Limits;
+use super::package::{Content, Package, Tree, WirePackage, unseal_files};
+use super::rejection::RejectionCause::UnsupportedNetworkPolicy;
+use super::rejection::{Rejection, require};
+use super::rules::Rules;
 use super::strict::{object, optional_object};
-use super::{Agent, AgentOptions, CellId, Package, Ref, Rejection};
+use super::verifier::{Verifier, WireVerifier};
+use crate::frames::{Places, WORKSPACE};
 
 pub const SCHEMA_VERSION: &str = "assay-pier-trial/0.4.0";
-pub const MIB: u64 = 1 << 20;
 const LAN_POLICY: &str = "egress-lan-host-port";
 const NETWORK_POLICIES: [&str; 3] = ["egress-openrouter-only", "toolchain-only", LAN_POLICY];
 
@@ -30,8 +36,8 @@ pub struct TrialRequest {
     model_route: RouteName,
     #[serde(deserialize_with = "object")]
     limits: Limits,
+    /// True exactly when there is a `verifier`.
     #[serde(default)]
-    #[schemars(extend("const" = false))]
     verify: bool,
     #[serde(default = "default_network_policy")]
     #[schemars(extend("enum" = NETWORK_POLICIES))]
@@ -44,6 +50,13 @@ pub struct TrialRequest {
     package: WirePackage,
     #[serde(default, deserialize_with = "object")]
     agent: AgentOptions,
+    #[serde(default, deserialize_with = "optional_object")]
+    environment: Option<Environment>,
+    #[serde(default, deserialize_with = "optional_object")]
+    verifier: Option<WireVerifier>,
+    /// Only for the `oracle` agent. They become `/solution`, where `solve.sh` is run.
+    #[schemars(with = "Option<BTreeMap<String, Content>>")]
+    solution: Option<WirePackage>,
 }
 
 fn default_schema_version() -> String {
@@ -61,15 +74,42 @@ pub struct Request {
     pub network_policy: String,
     /// Present exactly when the request is bound.
     pub exchange: Option<Exchange>,
+    pub rules: Rules,
     pub package: Package,
     pub agent: Agent,
+    pub environment: Environment,
+    pub verifier: Option<Verifier>,
+    /// Empty unless the agent is `oracle`.
+    pub solution: Tree,
 }
 
 impl TrialRequest {
     pub(super) fn validate(self) -> Result<Request, Rejection> {
-        let policy = self.network_policy.as_str();
         require(self.schema_version == SCHEMA_VERSION, "schema_version", &self.schema_version, SCHEMA_VERSION)?;
-        require(!self.verify, "verify", true, "false, since the bridge never grades")?;
+        self.check_network()?;
+        let rules = match &self.exchange {
+            Some(exchange) => self.check_bound(exchange)?,
+            None => self.check_unbound()?,
+        };
+        let request = Request {
+            agent: self.agent.resolve()?,
+            package: Package::unseal(self.package, &self.package_digest, self.exchange.is_some())?,
+            verifier: self.verifier.map(WireVerifier::validate).transpose()?,
+            solution: self.solution.map(|files| unseal_files("solution", files)).transpose()?.unwrap_or_default(),
+            environment: self.environment.unwrap_or_default(),
+            cell: self.cell_id,
+            route: self.model_route,
+            limits: self.limits,
+            network_policy: self.network_policy,
+            exchange: self.exchange,
+            rules,
+        };
+        request.check_parts_agree()?;
+        Ok(request)
+    }
+
+    fn check_network(&self) -> Result<(), Rejection> {
+        let policy = self.network_policy.as_str();
         require(NETWORK_POLICIES.contains(&policy), "network_policy", policy, format!("one of {NETWORK_POLICIES:?}"))?;
         if policy == LAN_POLICY {
             let supported = &NETWORK_POLICIES[..2];
@@ -77,30 +117,69 @@ impl TrialRequest {
             return Err(UnsupportedNetworkPolicy.because(detail));
         }
         require(self.egress_host.is_none(), "egress_host", "set", "null under this network_policy")?;
-        require(self.egress_port.is_none(), "egress_port", "set", "null under this network_policy")?;
-        self.limits.validate()?;
-        if let Some(exchange) = &self.exchange {
-            exchange.validate(&self.cell_id, &self.package_digest)?;
+        require(self.egress_port.is_none(), "egress_port", "set", "null under this network_policy")
+    }
+
+    fn check_bound(&self, exchange: &Exchange) -> Result<Rules, Rejection> {
+        require(!self.verify, "verify", true, "false in a request with `exchange`, which Assay grades")?;
+        let unbound_only = [
+            ("environment", self.environment.is_some()),
+            ("verifier", self.verifier.is_some()),
+            ("solution", self.solution.is_some()),
+        ];
+        for (field, is_given) in unbound_only {
+            require(!is_given, field, "set", "absent in a request with `exchange`")?;
         }
-        Ok(Request {
-            agent: self.agent.resolve()?,
-            package: Package::unseal(self.package, &self.package_digest, self.exchange.is_some())?,
-            cell: self.cell_id,
-            route: self.model_route,
-            limits: self.limits,
-            network_policy: self.network_policy,
-            exchange: self.exchange,
-        })
+        self.limits.validate("limits", &Limits::MOST_BOUND, true)?;
+        exchange.validate(&self.cell_id, &self.package_digest)?;
+        Ok(Rules::BOUND)
+    }
+
+    fn check_unbound(&self) -> Result<Rules, Rejection> {
+        let agrees = self.verify == self.verifier.is_some();
+        require(agrees, "verify", self.verify, "true exactly when the request has a `verifier`")?;
+        if let Some(environment) = &self.environment {
+            environment.validate()?;
+        }
+        let in_place = self.environment.as_ref().is_some_and(Environment::in_place);
+        self.limits.validate("limits", &Limits::MOST_UNBOUND, !in_place)?;
+        Ok(Rules::UNBOUND)
     }
 }
 
-pub(super) fn require(
-    holds: bool,
-    field: &str,
-    found: impl fmt::Display,
-    wanted: impl fmt::Display,
-) -> Result<(), Rejection> {
-    if holds { Ok(()) } else { Err(InvalidRequest.because(format!("{field}: is {found}, but must be {wanted}"))) }
+impl Request {
+    fn check_parts_agree(&self) -> Result<(), Rejection> {
+        let in_place = self.environment.in_place();
+        let is_oracle = matches!(self.agent.kind, AgentKind::Oracle);
+        if in_place {
+            let has_no_files = self.package.repository.is_empty();
+            require(has_no_files, "package", "a repository", "only the task, since environment.repository is image")?;
+        }
+        if self.verifier.is_some() || is_oracle {
+            require(in_place, "environment.repository", "package", "image, for a verifier or the oracle")?;
+        }
+        if let AgentKind::Completion { .. } = self.agent.kind {
+            let fits = !in_place && self.environment.workdir.is_none();
+            require(fits, "agent.kind", "completion", "another, with environment.workdir or the image's repository")?;
+        }
+        if is_oracle {
+            return require(self.solution.contains_key("solve.sh"), "solution", "without solve.sh", "the task's");
+        }
+        require(self.solution.is_empty(), "solution", "set", "absent unless the agent is oracle")
+    }
+
+    /// Admission has by now filled in the `workdir` of a repository in place.
+    pub fn places(&self) -> Places {
+        let in_assays_layout = self.rules.edits_workspace && matches!(self.agent.kind, AgentKind::Repository(_));
+        let (usual_working_copy, scratch) =
+            if in_assays_layout { (WORKSPACE, "/cache") } else { ("/submission/worktree", "/scratch") };
+        let working_copy = self.environment.workdir.as_deref().unwrap_or(usual_working_copy);
+        let in_place = self.environment.in_place();
+        // An image can have a `/workspace` of its own, which the package must not hide.
+        let workspace_is_taken = in_place || std::path::Path::new(working_copy).starts_with(WORKSPACE);
+        let package = if workspace_is_taken { "/.package" } else { WORKSPACE };
+        Places { working_copy: working_copy.into(), package: package.into(), scratch: scratch.into(), in_place }
+    }
 }
 
 /// Names one of the operator's routes.
@@ -119,98 +198,5 @@ impl Default for RouteName {
             model: "anthropic/claude-3-haiku".into(),
             provider: "amazon-bedrock".into(),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Limits {
-    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 8))]
-    pub cpu: f64,
-    #[schemars(range(min = 64, max = 8192))]
-    pub memory_mb: u32,
-    #[schemars(range(min = 1, max = 256))]
-    pub pids: u32,
-    #[schemars(extend("exclusiveMinimum" = 0, "maximum" = 1800))]
-    pub timeout_s: f64,
-    /// Must be below `memory_mb`, which it counts against.
-    #[schemars(range(min = 16, max = 8192))]
-    pub storage_mb: u32,
-}
-
-impl Limits {
-    fn validate(&self) -> Result<(), Rejection> {
-        let Self { cpu, memory_mb, pids, timeout_s, storage_mb } = *self;
-        require(cpu > 0.0 && cpu <= 8.0, "limits.cpu", cpu, "above 0 and at most 8")?;
-        require((64..=8192).contains(&memory_mb), "limits.memory_mb", memory_mb, "from 64 to 8192")?;
-        require((1..=256).contains(&pids), "limits.pids", pids, "from 1 to 256")?;
-        require(timeout_s > 0.0 && timeout_s <= 1800.0, "limits.timeout_s", timeout_s, "above 0 and at most 1800")?;
-        let wanted = format_args!("at least 16 and below memory_mb ({memory_mb})");
-        require((16..memory_mb).contains(&storage_mb), "limits.storage_mb", storage_mb, wanted)
-    }
-
-    pub fn timeout(&self) -> Duration {
-        Duration::from_secs_f64(self.timeout_s)
-    }
-
-    pub fn scratch_mb(&self) -> u32 {
-        self.storage_mb / 2
-    }
-
-    pub fn submission_mb(&self) -> u32 {
-        self.storage_mb - self.scratch_mb()
-    }
-}
-
-/// Binds a trial to a place in an Assay study.
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Exchange {
-    #[serde(deserialize_with = "object")]
-    coordinate: Coordinate,
-    #[serde(deserialize_with = "object")]
-    binding: Binding,
-    trial_name: String,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Coordinate {
-    subject_id: String,
-    arm_id: String,
-    worker_repeat: u64,
-    realization_ref: Ref,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Binding {
-    #[serde(default = "default_runtime_id")]
-    #[schemars(extend("const" = "pier"))]
-    runtime_id: String,
-    runtime_version: String,
-    image_digest: Ref,
-    configuration_ref: Ref,
-    package_digest: Ref,
-}
-
-fn default_runtime_id() -> String {
-    "pier".into()
-}
-
-impl Exchange {
-    pub fn image_digest(&self) -> &Ref {
-        &self.binding.image_digest
-    }
-
-    fn validate(&self, cell: &CellId, package_digest: &Ref) -> Result<(), Rejection> {
-        let Self { coordinate, binding, trial_name } = self;
-        let spelled = format!("{}:{}:w{}", coordinate.subject_id, coordinate.arm_id, coordinate.worker_repeat);
-        require(spelled == cell.as_str(), "exchange.coordinate", &spelled, format_args!("the cell_id, {cell}"))?;
-        require(binding.runtime_id == "pier", "exchange.binding.runtime_id", &binding.runtime_id, "pier")?;
-        require(!binding.runtime_version.is_empty(), "exchange.binding.runtime_version", "empty", "a version")?;
-        let bound_digest = &binding.package_digest;
-        require(bound_digest == package_digest, "exchange.binding.package_digest", bound_digest, package_digest)?;
-        require(*trial_name == cell.trial_name(), "exchange.trial_name", trial_name, cell.trial_name())
     }
 }

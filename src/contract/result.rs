@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CellId, Ref, SafePath};
+use super::cell::CellId;
+use super::digest::Ref;
+use super::path::SafePath;
+use crate::frames::cut;
 
 pub const MAX_ARTIFACTS: usize = 1024;
 pub const MAX_ARTIFACT_BYTES: usize = 8_000_000;
@@ -24,6 +27,18 @@ pub struct TrialResult {
     pub effective: Effective,
     #[schemars(with = "BTreeMap<String, String>")]
     pub artifacts: Artifacts,
+}
+
+impl TrialResult {
+    /// `None` unless the trial was graded.
+    pub fn reward(&self) -> Option<f64> {
+        #[derive(Deserialize)]
+        struct Rewards {
+            reward: f64,
+        }
+        let rewards: Rewards = serde_json::from_str(self.artifacts.get("reward.json")?).ok()?;
+        Some(rewards.reward)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -66,8 +81,8 @@ impl Outcome {
     pub fn failure(&self) -> Option<(String, &str)> {
         match self {
             Self::Candidate { .. } => None,
-            Self::CandidateFailure { cause, detail, .. } => Some((super::stop::wire_name(cause), detail)),
-            Self::InfrastructureFailure { cause, detail, .. } => Some((super::stop::wire_name(cause), detail)),
+            Self::CandidateFailure { cause, detail, .. } => Some((wire_name(cause), detail)),
+            Self::InfrastructureFailure { cause, detail, .. } => Some((wire_name(cause), detail)),
         }
     }
 }
@@ -121,7 +136,9 @@ pub struct Effective {
     pub gid: u32,
     pub workspace_read_only: bool,
     pub root_read_only: bool,
+    /// Always `/submission`: Assay's name for the mount that holds the working copy.
     pub submission_mount: String,
+    /// Always `/scratch`, likewise.
     pub scratch_mount: String,
     pub scratch_mount_kind: String,
     pub scratch_quota_mb: u64,
@@ -143,8 +160,8 @@ impl Default for Effective {
             gid: 0,
             workspace_read_only: false,
             root_read_only: false,
-            submission_mount: "unknown".into(),
-            scratch_mount: "unknown".into(),
+            submission_mount: "/submission".into(),
+            scratch_mount: "/scratch".into(),
             scratch_mount_kind: "unknown".into(),
             scratch_quota_mb: 0,
             network_policy: "unknown".into(),
@@ -162,4 +179,17 @@ impl Default for Effective {
 /// Stands where evidence was cut.
 pub fn cut_mark(bytes: u64) -> String {
     format!("\n[pier-bridge cut {bytes} bytes here]\n")
+}
+
+/// Shortens a message to the 2,000 characters that a `detail` may have. The end stays, since it holds the remedy.
+pub(super) fn clip_detail(detail: String) -> String {
+    if detail.chars().count() <= 2000 {
+        return detail;
+    }
+    let (head, tail) = cut::ends(&detail, &detail, 995);
+    format!("{head} [...] {tail}")
+}
+
+pub(super) fn wire_name(variant: &impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }

@@ -4,19 +4,34 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CandidateCause, InfrastructureCause, Outcome, clip_detail};
+use super::result::{CandidateCause, InfrastructureCause, Outcome, clip_detail, wire_name};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Stop {
-    /// The model stopped without submitting.
+    Model(ModelFailure),
+    Ours(OurFailure),
+}
+
+/// The model's doing. It is scored.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ModelFailure {
+    /// It stopped without submitting.
     GaveUp(GaveUp),
-    Candidate(CandidateCause, String),
-    /// `timeout_s` ran out. Whose failure that is depends on the agent.
+    /// `timeout_s` ran out.
     Deadline,
+    /// It broke a rule, or ran into a limit of the sandbox.
+    Offence(CandidateCause, String),
+}
+
+/// The doing of the bridge, the engine, the provider or the task. It is never scored.
+#[derive(Clone, Debug, PartialEq)]
+pub enum OurFailure {
     /// The guard or the sandbox failed.
     Fault(Fault, String),
     ContainerStart(String),
     Cancelled,
+    /// `timeout_s` ran out, though only the provider can have used it.
+    Deadline,
     /// The kind of exception, and its message.
     Exception(&'static str, String),
 }
@@ -47,56 +62,76 @@ pub enum Fault {
     RouteClosed,
     RunBudget,
     SandboxFailure,
+    /// The verifier gives no reward on the untouched task either.
+    VerifierFailure,
 }
 
 impl Fault {
     pub fn because(self, words: impl Display) -> Stop {
-        Stop::Fault(self, words.to_string())
+        OurFailure::Fault(self, words.to_string()).into()
     }
 }
 
 impl CandidateCause {
     pub fn because(self, detail: impl Display) -> Stop {
-        Stop::Candidate(self, detail.to_string())
+        ModelFailure::Offence(self, detail.to_string()).into()
     }
 }
 
 impl From<GaveUp> for Stop {
     fn from(reason: GaveUp) -> Self {
-        Self::GaveUp(reason)
+        ModelFailure::GaveUp(reason).into()
     }
 }
 
+impl From<ModelFailure> for Stop {
+    fn from(failure: ModelFailure) -> Self {
+        Self::Model(failure)
+    }
+}
+
+impl From<OurFailure> for Stop {
+    fn from(failure: OurFailure) -> Self {
+        Self::Ours(failure)
+    }
+}
+
+const TOO_LATE: &str = "limits.timeout_s ran out";
+
 impl Stop {
-    /// `model_sets_the_pace` is false for the `completion` agent, which can only be kept waiting by its provider.
-    pub fn into_outcome(self, model_sets_the_pace: bool) -> Outcome {
-        use InfrastructureCause::{Cancelled, ContainerStart, Enforcement, HarnessDeadline, UnexpectedException};
-        let scored =
-            |cause, detail| Outcome::CandidateFailure { cause, detail: clip_detail(detail), exception_type: () };
-        let unscored = |cause, detail, exception_type| Outcome::InfrastructureFailure {
-            cause,
-            detail: clip_detail(detail),
-            exception_type,
-        };
-        let too_late = || "limits.timeout_s ran out".to_owned();
+    pub fn into_outcome(self) -> Outcome {
         match self {
-            Self::GaveUp(reason) => scored(
-                CandidateCause::NoSubmission,
-                format!("agent stopped without submitting: {}", wire_name(&reason)),
-            ),
-            Self::Candidate(cause, detail) => scored(cause, detail),
-            Self::Deadline if model_sets_the_pace => scored(CandidateCause::AgentDeadline, too_late()),
-            Self::Deadline => unscored(HarnessDeadline, too_late(), None),
-            Self::Fault(fault, words) => {
-                unscored(Enforcement, format!("agent loop stopped: {}: {words}", wire_name(&fault)), None)
-            }
-            Self::ContainerStart(detail) => unscored(ContainerStart, detail, None),
-            Self::Cancelled => unscored(Cancelled, "the trial was cancelled".into(), None),
-            Self::Exception(kind, detail) => unscored(UnexpectedException, detail, Some(kind.into())),
+            Self::Model(failure) => failure.into_outcome(),
+            Self::Ours(failure) => failure.into_outcome(),
         }
     }
 }
 
-pub(super) fn wire_name(variant: &impl Serialize) -> String {
-    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
+impl ModelFailure {
+    pub fn into_outcome(self) -> Outcome {
+        let (cause, detail) = match self {
+            Self::GaveUp(reason) => {
+                (CandidateCause::NoSubmission, format!("agent stopped without submitting: {}", wire_name(&reason)))
+            }
+            Self::Deadline => (CandidateCause::AgentDeadline, TOO_LATE.into()),
+            Self::Offence(cause, detail) => (cause, detail),
+        };
+        Outcome::CandidateFailure { cause, detail: clip_detail(detail), exception_type: () }
+    }
+}
+
+impl OurFailure {
+    pub fn into_outcome(self) -> Outcome {
+        use InfrastructureCause::{Cancelled, ContainerStart, Enforcement, HarnessDeadline, UnexpectedException};
+        let (cause, detail, exception_type) = match self {
+            Self::Fault(fault, words) => {
+                (Enforcement, format!("agent loop stopped: {}: {words}", wire_name(&fault)), None)
+            }
+            Self::ContainerStart(detail) => (ContainerStart, detail, None),
+            Self::Cancelled => (Cancelled, "the trial was cancelled".into(), None),
+            Self::Deadline => (HarnessDeadline, TOO_LATE.into(), None),
+            Self::Exception(kind, detail) => (UnexpectedException, detail, Some(kind.into())),
+        };
+        Outcome::InfrastructureFailure { cause, detail: clip_detail(detail), exception_type }
+    }
 }

@@ -5,16 +5,14 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::cut::Sacrifice::{Items, Text};
+use super::cut::Cut::{Items, Text};
 use super::cut::{MARK_BYTES, json_to_fit, text_to_fit};
-use super::submission::RESERVED_BYTES;
-use super::trajectory::FORMAT;
-use super::{Submission, Trajectory, atif};
-use crate::contract::RejectionCause::PackageTooLarge;
+use super::{Trajectory, atif};
 use crate::contract::{
-    AgentKind, Artifacts, Effective, Exchange, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref,
-    Rejection, Request, SafePath, Stop, TrialResult, cut_mark,
+    Artifacts, Effective, Exchange, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref, Request,
+    SafePath, Stop, TrialResult, cut_mark,
 };
+use crate::tree::{RESERVED_BYTES, Submission};
 
 pub type Files = BTreeMap<SafePath, Vec<u8>>;
 
@@ -40,22 +38,6 @@ pub struct Report {
     pub facts: serde_json::Map<String, Value>,
 }
 
-/// A bound result returns every file, so a package can be too large before the agent has changed anything.
-pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
-    if request.exchange.is_none() {
-        return Ok(());
-    }
-    let mut least = Submission::default();
-    let output = matches!(request.agent.kind, AgentKind::Completion { .. }).then_some("x");
-    least.0.extend(output.map(|output| (known("output"), Some(output.to_owned()))));
-    match least.to_candidate(&request.package.repository, "", true, output) {
-        Err(Stop::Candidate(_, why)) => {
-            Err(PackageTooLarge.because(format!("package: a bound result returns every file, and {why}")))
-        }
-        _ => Ok(()),
-    }
-}
-
 pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     let baseline = &request.package.repository;
     let unread = Submission::default();
@@ -63,14 +45,13 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     let patch = submission.patch(baseline);
     let patch_fits = patch.len() <= MAX_ARTIFACT_BYTES;
     let candidate = match &report.stop {
-        None => submission.to_candidate(baseline, &patch, request.exchange.is_some(), report.output.as_deref()),
+        None => submission.to_candidate(baseline, &patch, request.rules.returns_every_file, report.output.as_deref()),
         Some(stop) => Err(stop.clone()),
     };
     let (outcome, artifacts) = candidate.unwrap_or_else(|stop| {
         let work_so_far =
             (patch_fits && report.submission.is_some()).then(|| (known("stopped/candidate.patch"), patch));
-        let model_sets_the_pace = !matches!(request.agent.kind, AgentKind::Completion { .. });
-        (stop.into_outcome(model_sets_the_pace), work_so_far.into_iter().collect())
+        (stop.into_outcome(), work_so_far.into_iter().collect())
     });
     let mut bundle = Bundle { bytes: artifacts.values().map(String::len).sum(), artifacts };
 
@@ -78,17 +59,12 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     let share = RESERVED_BYTES / 4;
     let configuration = json_to_fit(report.configuration.clone(), bundle.room(3 * share), "cut", &[Text("agent")]);
     bundle.add(known("configuration.json"), configuration);
-    let mut trajectory = json!(report.trajectory);
-    trajectory["format"] = FORMAT.into();
-    let sacrifices = [Text("messages"), Items("events", 0), Items("messages", 0), Items("responses", 0)];
-    bundle.add(known("trajectory.json"), json_to_fit(trajectory, bundle.room(2 * share), "cut", &sacrifices));
+    bundle.add(known("trajectory.json"), report.trajectory.to_json(&outcome, bundle.room(2 * share)));
     let session = report.session.as_ref().map(|session| format!("/{session}")).unwrap_or_default();
     let session_id = request.cell.trial_name() + &session;
     let transcript = atif::transcript(&report.trajectory, &session_id, &report.agent_name, &request.route.model);
-    bundle.add(
-        known("transcript.json"),
-        json_to_fit(transcript, bundle.room(share), "notes", &[Text("steps"), Items("steps", 1)]),
-    );
+    let transcript = json_to_fit(transcript, bundle.room(share), "notes", &[Text("steps"), Items("steps", 1)]);
+    bundle.add(known("transcript.json"), transcript);
 
     let usage = report.trajectory.usage();
     let mut result = json!({
@@ -96,6 +72,13 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
         "summary": null,
         "requests": usage.map_or(0, |usage| usage.requests),
     });
+    if let Outcome::Candidate { tree_digest, baseline_tree_digest, .. } = &outcome {
+        result["baseline_tree_digest"] = json!(baseline_tree_digest);
+        result["tree_digest"] = json!(tree_digest);
+    }
+    for (name, fact) in json!(report.trajectory.facts()).as_object().into_iter().flatten() {
+        result[name] = fact.clone();
+    }
     report.facts.iter().for_each(|(name, fact)| result[name] = fact.clone());
     let files = [("rejected_worktree", &report.rejected), ("logs", &report.logs)];
     let omitted = usize::from(!patch_fits) + bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);

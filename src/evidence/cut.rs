@@ -5,17 +5,18 @@ use std::io;
 use serde_json::Value;
 
 use crate::contract::cut_mark;
+use crate::frames::cut::ends;
 
 /// What to give up of a JSON document, by top-level key.
-pub enum Sacrifice {
+pub enum Cut {
     /// Shorten its long strings.
     Text(&'static str),
     /// Drop items from its end, down to this many.
     Items(&'static str, usize),
 }
 
-/// Makes the sacrifices in order, and no more of them than needed. `note_key` then says what was cut.
-pub fn json_to_fit(mut document: Value, max_bytes: usize, note_key: &str, sacrifices: &[Sacrifice]) -> String {
+/// Makes the cuts in order, and no more of them than needed. `note_key` then says what was cut.
+pub fn json_to_fit(mut document: Value, max_bytes: usize, note_key: &str, cuts: &[Cut]) -> String {
     let text = document.to_string();
     if text.len() <= max_bytes {
         return text;
@@ -23,12 +24,12 @@ pub fn json_to_fit(mut document: Value, max_bytes: usize, note_key: &str, sacrif
     let mut size = text.len() + 300;
     drop(text);
     let mut notes = Vec::new();
-    for sacrifice in sacrifices {
+    for cut in cuts {
         if size <= max_bytes {
             break;
         }
-        match *sacrifice {
-            Sacrifice::Text(key) => {
+        match *cut {
+            Cut::Text(key) => {
                 let rest = size - length(&document[key]);
                 for keep in [1 << 18, 1 << 15, 1 << 13, 1 << 11, 1 << 9, 1 << 7] {
                     if size > max_bytes && shorten_strings(&mut document[key], keep) {
@@ -37,7 +38,7 @@ pub fn json_to_fit(mut document: Value, max_bytes: usize, note_key: &str, sacrif
                 }
                 notes.push(format!("long text in `{key}` is shortened"));
             }
-            Sacrifice::Items(key, least) => {
+            Cut::Items(key, least) => {
                 let Some(items) = document[key].as_array_mut() else { continue };
                 let before = items.len();
                 while size > max_bytes && items.len() > least {
@@ -67,8 +68,9 @@ fn shorten_strings(value: &mut Value, keep: usize) -> bool {
 /// Keeps both ends. `max_bytes` has to leave room for the mark.
 pub fn text_to_fit(text: &str, max_bytes: usize) -> String {
     let half = max_bytes.saturating_sub(MARK_BYTES) / 2;
-    let (head, tail) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len().saturating_sub(half)));
-    [&text[..head], &cut_mark(tail.saturating_sub(head) as u64), &text[tail..]].concat()
+    let (head, tail) = ends(text, text, half);
+    let dropped = text.len().saturating_sub(head.len() + tail.len());
+    [head, &cut_mark(dropped as u64), tail].concat()
 }
 
 pub const MARK_BYTES: usize = 48;

@@ -4,19 +4,16 @@
 mod artifacts;
 mod atif;
 mod cut;
-mod diff;
 mod ledger;
-mod patch;
 mod store;
-mod submission;
 mod trajectory;
 mod viewer;
 
-pub use artifacts::{Files, Report, assemble, check_bound_package};
-pub use atif::text_of;
-pub use store::{Attempt, Store};
-pub use submission::Submission;
-pub use trajectory::{Answer, Call, Record, Recording, Tokens, Trajectory};
+pub use artifacts::{Files, Report, assemble};
+pub use atif::*;
+pub use ledger::*;
+pub use store::*;
+pub use trajectory::*;
 
 /// Appends a JSON line in one write.
 fn append_line(mut file: &std::fs::File, value: &impl serde::Serialize) -> std::io::Result<()> {

@@ -90,7 +90,12 @@ impl Store {
     }
 
     /// The cell's stored result, unless it has to run (again).
-    pub fn resume(&self, request: &Request, agent: &str, fingerprint: &Ref) -> Result<Option<TrialResult>, Rejection> {
+    pub async fn resume(
+        self: &Arc<Self>,
+        request: &Arc<Request>,
+        agent: &str,
+        fingerprint: &Ref,
+    ) -> Result<Option<TrialResult>, Rejection> {
         let (cell, name) = (&request.cell, request.cell.trial_name());
         let trial = self.root.join(&name);
         match read_final(&trial) {
@@ -112,9 +117,14 @@ impl Store {
         }
     }
 
-    pub fn begin(self: &Arc<Self>, cell: &CellId, fingerprint: Ref, resumable: bool) -> Result<Attempt, String> {
+    pub async fn begin(
+        self: &Arc<Self>,
+        request: &Request,
+        fingerprint: Ref,
+        resumable: bool,
+    ) -> Result<Attempt, String> {
         self.failure().map_or(Ok(()), |failure| Err(failure.to_owned()))?;
-        let name = cell.trial_name();
+        let name = request.cell.trial_name();
         let trial = self.root.join(&name);
         let begin = || {
             let number = Self::attempts(&trial).last().map_or(1, |(number, _)| number + 1);
@@ -128,7 +138,7 @@ impl Store {
     }
 
     /// Brings the viewer's totals up to date. Nothing else depends on them.
-    pub fn summarize(&self) {
+    pub async fn summarize(self: &Arc<Self>) {
         let path = self.root.join(SUMMARY);
         if read_json::<Value>(&path).is_ok_and(|stored| stored.is_none_or(|it| it["generator"] == viewer::GENERATOR)) {
             let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();

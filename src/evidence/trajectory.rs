@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Attempt;
-use crate::contract::{Fault, Ref, Usage};
+use super::cut::{Cut, json_to_fit};
+use crate::contract::{Fault, Outcome, Ref, Usage};
 
 pub const FORMAT: &str = "pier-bridge-trajectory/1";
 
@@ -100,7 +101,24 @@ pub struct Tokens {
     pub cached_tokens: Option<u64>,
 }
 
+/// What the trajectory adds to `result.json`.
+#[derive(Serialize)]
+pub struct TrajectoryFacts {}
+
 impl Trajectory {
+    pub fn facts(&self) -> TrajectoryFacts {
+        TrajectoryFacts {}
+    }
+
+    /// `trajectory.json`, cut to fit.
+    pub fn to_json(&self, _outcome: &Outcome, max_bytes: usize) -> String {
+        let mut document = json!(self);
+        document["format"] = FORMAT.into();
+        let cuts =
+            [Cut::Text("messages"), Cut::Items("events", 0), Cut::Items("messages", 0), Cut::Items("responses", 0)];
+        json_to_fit(document, max_bytes, "cut", &cuts)
+    }
+
     pub fn sent_calls(&self) -> impl Iterator<Item = &Call> {
         self.responses.iter().filter(|call| !matches!(call.answer, Answer::Refused { .. }))
     }

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
-use pier_bridge::frames::{Excerpt, Program, Ran};
+use pier_bridge::frames::{Excerpt, Program, Ran, Run};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -108,7 +108,7 @@ impl Commands {
             waiting = running.read(buffer).map_or(0, |count| waiting.saturating_sub(count as u64));
         }
         if let Some(Running { id, pipe, ran, .. }) = self.running.take() {
-            stream.answer(id, status.map(|exit| Ran { exit, ..ran }));
+            stream.answer::<Run>(id, status.map(|exit| Ran { exit, ..ran }));
             self.lingering.extend(pipe);
             self.lingering.drain(..self.lingering.len().saturating_sub(MAX_LINGERING_PIPES));
         }

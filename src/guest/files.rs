@@ -5,14 +5,30 @@ use std::io::{self, BufRead, BufReader, Error, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 
-use pier_bridge::frames::{Page, WORKTREE};
+use pier_bridge::frames::{FileQuestion, Page, Places};
+
+use crate::stream::Stream;
 
 /// A sparse file can be of any size, and the guest answers nothing else while it reads.
 const MAX_SKIPPED_BYTES: u64 = 256 << 20;
 const MAX_EDITED_BYTES: u64 = 8_000_000;
 
-pub fn read(path: &str, start_line: u64, end_line: u64, keep: usize) -> io::Result<Page> {
-    let file = open(&resolve(path)?, File::options().read(true))?;
+pub fn answer(id: u32, question: FileQuestion, places: &Places, stream: &Stream) {
+    match question {
+        FileQuestion::Read(it) => {
+            stream.serve(id, it, |it| read(places, &it.path, it.start_line, it.end_line, it.keep))
+        }
+        FileQuestion::Write(it) => stream.serve(id, it, |it| write(places, &it.path, &it.content)),
+        FileQuestion::Replace(it) => stream.serve(id, it, |it| replace(places, &it.path, &it.old, &it.new)),
+        FileQuestion::StoreAnswer(it) => stream.serve(id, it, |it| {
+            fs::write("/submission/output", &it.0)?;
+            write(places, "output", &it.0)
+        }),
+    }
+}
+
+fn read(places: &Places, path: &str, start_line: u64, end_line: u64, keep: usize) -> io::Result<Page> {
+    let file = open(places, &resolve(places, path)?, File::options().read(true))?;
     let file_bytes = file.metadata()?.len();
     let mut reader = BufReader::with_capacity(crate::CHUNK_BYTES, file).take(MAX_SKIPPED_BYTES);
     let mut skipped = 0;
@@ -36,16 +52,16 @@ pub fn read(path: &str, start_line: u64, end_line: u64, keep: usize) -> io::Resu
     Ok(Page { bytes: bytes.into(), cut, file_bytes })
 }
 
-pub fn write(path: &str, content: &str) -> io::Result<()> {
-    let path = resolve(path)?;
+fn write(places: &Places, path: &str, content: &str) -> io::Result<()> {
+    let path = resolve(places, path)?;
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     // Modes are not sealed, so a new script gets the one that the patch will give it.
     let mode = if content.starts_with("#!") { 0o755 } else { 0o644 };
-    overwrite(&open(&path, File::options().write(true).create(true).mode(mode))?, content.as_bytes())
+    overwrite(&open(places, &path, File::options().write(true).create(true).mode(mode))?, content.as_bytes())
 }
 
-pub fn replace(path: &str, old: &str, new: &str) -> io::Result<()> {
-    let file = open(&resolve(path)?, File::options().read(true).write(true))?;
+fn replace(places: &Places, path: &str, old: &str, new: &str) -> io::Result<()> {
+    let file = open(places, &resolve(places, path)?, File::options().read(true).write(true))?;
     let mut content = Vec::new();
     (&file).take(MAX_EDITED_BYTES + 1).read_to_end(&mut content)?;
     if content.len() as u64 > MAX_EDITED_BYTES {
@@ -77,11 +93,11 @@ fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
 }
 
 /// Follows symlinks as far as the path exists, and refuses to end up outside the working copy.
-fn resolve(path: &str) -> io::Result<PathBuf> {
+fn resolve(places: &Places, path: &str) -> io::Result<PathBuf> {
     if path.len() > 4096 {
         return Err(ErrorKind::InvalidFilename.into());
     }
-    let wanted = Path::new(WORKTREE).join(path);
+    let wanted = Path::new(&places.working_copy).join(path);
     let resolved = wanted.ancestors().find_map(|existing| {
         let missing = wanted.strip_prefix(existing).ok()?;
         let mut resolved = existing.canonicalize().ok()?;
@@ -89,12 +105,14 @@ fn resolve(path: &str) -> io::Result<PathBuf> {
         Some(resolved)
     });
     resolved
-        .filter(|path| path.starts_with(WORKTREE) && !path.components().any(|part| part == Component::ParentDir))
-        .ok_or_else(|| Error::other(format!("the path is outside the working copy, {WORKTREE}")))
+        .filter(|path| {
+            path.starts_with(&places.working_copy) && !path.components().any(|part| part == Component::ParentDir)
+        })
+        .ok_or_else(|| Error::other(format!("the path is outside the working copy, {}", places.working_copy)))
 }
 
-fn open(path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
-    open_regular(path, options, "/submission")
+fn open(places: &Places, path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
+    open_regular(path, options, places.submission())
 }
 
 /// Never blocks on a FIFO or a lease. The check on what was opened holds even if a background job has swapped a

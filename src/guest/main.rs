@@ -18,7 +18,9 @@ mod worktree;
 use std::io;
 use std::time::{Duration, Instant};
 
-use pier_bridge::frames::{Launch, Request, ToGuest};
+use pier_bridge::frames::{
+    Ask, CopyNewest, Halt, Launch, Places, Prepare, ProcessQuestion, Run, SystemQuestion, ToGuest,
+};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::command::Commands;
@@ -36,8 +38,13 @@ fn main() -> io::Result<()> {
         return probe::run(&name);
     }
     harden::protect_from_agent()?;
-    let mut guest =
-        Guest { stream: Stream::open()?, processes: Processes::new()?, commands: Commands::default(), session: None };
+    let mut guest = Guest {
+        stream: Stream::open()?,
+        processes: Processes::new()?,
+        commands: Commands::default(),
+        session: None,
+        places: Places::default(),
+    };
     let mut buffer = vec![0; CHUNK_BYTES];
     loop {
         guest.wait();
@@ -50,6 +57,7 @@ struct Guest {
     processes: Processes,
     commands: Commands,
     session: Option<Session>,
+    places: Places,
 }
 
 /// What only an installed agent needs.
@@ -95,46 +103,38 @@ impl Guest {
         Ok(())
     }
 
-    fn begin(&mut self, id: u32, request: Request, buffer: &mut [u8]) {
+    fn begin(&mut self, id: u32, question: Ask, buffer: &mut [u8]) {
         let stream = &self.stream;
-        match request {
-            Request::Prepare { env, task_files } => {
-                let has_shell = self.processes.set_env(env);
-                stream.answer(id, worktree::create(&task_files).map(|files| observe::sandbox(has_shell, files)));
+        match question {
+            Ask::System(SystemQuestion::Prepare(Prepare { places, env })) => {
+                let has_shell = self.processes.set_env(env, &places.working_copy);
+                stream.answer::<Prepare>(id, Ok(observe::sandbox(has_shell, &places)));
+                self.places = places;
             }
-            Request::Run { program, timeout, keep } => {
-                if let Err(error) = self.commands.start(id, program, timeout, keep, &mut self.processes) {
-                    stream.answer::<()>(id, Err(error));
-                }
-            }
-            Request::Read { path, start_line, end_line, keep } => {
-                stream.answer(id, files::read(&path, start_line, end_line, keep));
-            }
-            Request::Write { path, content } => stream.answer(id, files::write(&path, &content)),
-            Request::Replace { path, old, new } => stream.answer(id, files::replace(&path, &old, &new)),
-            Request::Output(content) => {
-                let stored = std::fs::write("/submission/output", &content);
-                stream.answer(id, stored.and_then(|()| files::write("output", &content)));
-            }
-            Request::Launch(launch) => match Session::start(id, launch, &mut self.processes) {
-                Ok(session) => self.session = Some(session),
-                Err(error) => stream.answer::<()>(id, Err(error)),
-            },
-            Request::CopyNewest { directory, prefix, suffixes, to } => {
-                let directory = self.processes.home().join(directory);
-                stream.answer(id, logs::copy_newest(&directory, &prefix, &suffixes, &to));
-            }
-            Request::Halt => {
+            Ask::System(SystemQuestion::Halt(Halt)) => {
                 process::kill_all();
                 self.commands = Commands::default();
                 if let Some(session) = &mut self.session {
                     session.terminal.drain(buffer, stream);
                     session.logs.send_everything(stream);
                 }
-                stream.answer(id, Ok(observe::vitals()));
+                stream.answer::<Halt>(id, Ok(observe::vitals(&self.places)));
             }
-            Request::List(directories) => stream.answer(id, worktree::list(&directories)),
-            Request::Fetch(paths) => stream.answer(id, Ok(worktree::fetch(&paths))),
+            Ask::Process(ProcessQuestion::Run(Run { program, timeout, keep, .. })) => {
+                if let Err(error) = self.commands.start(id, program, timeout, keep, &mut self.processes) {
+                    stream.answer::<Run>(id, Err(error));
+                }
+            }
+            Ask::Process(ProcessQuestion::Launch(launch)) => match Session::start(id, launch, &mut self.processes) {
+                Ok(session) => self.session = Some(session),
+                Err(error) => stream.answer::<Launch>(id, Err(error)),
+            },
+            Ask::Process(ProcessQuestion::CopyNewest(CopyNewest { directory, prefix, suffixes, to })) => {
+                let directory = self.processes.home().join(directory);
+                stream.answer::<CopyNewest>(id, logs::copy_newest(&directory, &prefix, &suffixes, &to));
+            }
+            Ask::File(question) => files::answer(id, question, &self.places, stream),
+            Ask::Tree(question) => worktree::answer(id, question, &self.places, stream),
         }
     }
 }
@@ -144,7 +144,11 @@ impl Session {
         launch.directories.iter().try_for_each(std::fs::create_dir_all)?;
         launch.files.iter().try_for_each(|(path, content)| std::fs::write(path, content))?;
         let (tunnel, logs) = (Tunnel::listen()?, Logs::new());
-        Ok(Self { tunnel, logs, terminal: Terminal::start(id, &launch.argv, launch.attended, processes)? })
+        Ok(Self {
+            tunnel,
+            logs,
+            terminal: Terminal::start(id, &launch.argv, launch.attended.map(|it| it.size), processes)?,
+        })
     }
 }
 

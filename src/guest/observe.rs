@@ -4,12 +4,12 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
-use pier_bridge::frames::{Observed, Vitals, WORKSPACE};
+use pier_bridge::frames::{Observed, Places, Vitals};
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
 
 const CGROUP: &str = "/sys/fs/cgroup";
 
-pub fn sandbox(has_shell: bool, workspace_files: usize) -> Observed {
+pub fn sandbox(has_shell: bool, places: &Places) -> Observed {
     let status = read("/proc/self/status");
     let memory_bytes = cgroup_number("memory.max", "memory/memory.limit_in_bytes").unwrap_or(0);
     Observed {
@@ -18,9 +18,9 @@ pub fn sandbox(has_shell: bool, workspace_files: usize) -> Observed {
         unprivileged: ["CapEff:", "CapPrm:", "CapBnd:"].iter().all(|name| field(&status, name) == Some(0))
             && field(&status, "NoNewPrivs:") == Some(1),
         root_read_only: read_only("/"),
-        workspace_read_only: read_only(WORKSPACE),
-        submission_tmpfs_bytes: tmpfs_bytes("/submission"),
-        scratch_tmpfs_bytes: tmpfs_bytes("/scratch"),
+        package_read_only: read_only(&places.package),
+        submission_tmpfs_bytes: tmpfs_bytes(places.submission()),
+        scratch_tmpfs_bytes: tmpfs_bytes(&places.scratch),
         only_loopback: only_loopback(),
         cpus: cpus().unwrap_or(0.0),
         memory_bytes,
@@ -29,16 +29,15 @@ pub fn sandbox(has_shell: bool, workspace_files: usize) -> Observed {
             || cgroup("memory/memory.memsw.limit_in_bytes").trim().parse() == Ok(memory_bytes),
         pids: cgroup_number("pids.max", "pids/pids.max").unwrap_or(0),
         has_shell,
-        workspace_files,
     }
 }
 
-pub fn vitals() -> Vitals {
-    let free = |path| statvfs(path).map_or(0, |stats| stats.f_bavail * stats.f_frsize);
+pub fn vitals(places: &Places) -> Vitals {
+    let free = |path: &str| statvfs(path).map_or(0, |stats| stats.f_bavail * stats.f_frsize);
     Vitals {
         peak_memory_bytes: cgroup_number("memory.peak", "memory/memory.max_usage_in_bytes"),
-        submission_free_bytes: free("/submission"),
-        scratch_free_bytes: free("/scratch"),
+        submission_free_bytes: free(places.submission()),
+        scratch_free_bytes: free(&places.scratch),
     }
 }
 

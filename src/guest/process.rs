@@ -10,7 +10,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use pier_bridge::frames::WORKTREE;
 use rustix::event::{PollFd, PollFlags};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
@@ -21,6 +20,7 @@ pub type Exit = (i32, i32);
 pub struct Processes {
     env: BTreeMap<OsString, OsString>,
     shell: Option<PathBuf>,
+    working_copy: PathBuf,
     child_signals: File,
     next_mark: u64,
 }
@@ -50,11 +50,18 @@ impl Processes {
             File::from_raw_fd(checked(libc::signalfd(-1, &set, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC))?)
         };
         let next_mark = rustix::process::getrlimit(Resource::Locks).maximum.unwrap_or(1 << 30);
-        Ok(Self { env: std::env::vars_os().collect(), shell: None, child_signals, next_mark })
+        Ok(Self {
+            env: std::env::vars_os().collect(),
+            shell: None,
+            working_copy: PathBuf::new(),
+            child_signals,
+            next_mark,
+        })
     }
 
     /// Adds to the image's variables, and says whether the image has a shell.
-    pub fn set_env(&mut self, env: Vec<(String, String)>) -> bool {
+    pub fn set_env(&mut self, env: Vec<(String, String)>, working_copy: &str) -> bool {
+        self.working_copy = working_copy.into();
         // Looked up first, so that neither the request's PATH nor the agent's files can replace it.
         self.shell = ["bash", "/bin/bash", "sh", "/bin/sh"].into_iter().find_map(|name| self.find(name));
         // Without it, bash starts by looking for uid 1000 in the user database.
@@ -74,10 +81,10 @@ impl Processes {
     pub fn find(&self, name: &str) -> Option<PathBuf> {
         let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok();
         if name.contains('/') {
-            return Some(Path::new(WORKTREE).join(name)).filter(runs);
+            return Some(self.working_copy.join(name)).filter(runs);
         }
         let directories = std::env::split_paths(self.env.get(&OsString::from("PATH"))?);
-        directories.map(|directory| Path::new(WORKTREE).join(directory).join(name)).find(runs)
+        directories.map(|directory| self.working_copy.join(directory).join(name)).find(runs)
     }
 
     /// `std::process::Command` waits for the child to reach `exec`, and a background job could stop it before that.
@@ -95,7 +102,7 @@ impl Processes {
         // SAFETY: the guest has one thread, so the child may run any code.
         let pid = checked(unsafe { libc::fork() })?;
         if pid == 0 {
-            let error = become_agent(stdio, self.next_mark).err().unwrap_or_else(|| {
+            let error = become_agent(stdio, self.next_mark, &self.working_copy).err().unwrap_or_else(|| {
                 // SAFETY: both arrays end in a null and point into strings that are still alive.
                 unsafe { libc::execve(program.as_ptr(), argv_pointers.as_ptr(), env_pointers.as_ptr()) };
                 io::Error::last_os_error()
@@ -116,7 +123,7 @@ impl Processes {
     }
 }
 
-fn become_agent(stdio: &Stdio, mark: u64) -> io::Result<()> {
+fn become_agent(stdio: &Stdio, mark: u64, working_copy: &Path) -> io::Result<()> {
     rustix::stdio::dup2_stdin(stdio.input)?;
     rustix::stdio::dup2_stdout(stdio.output)?;
     rustix::stdio::dup2_stderr(stdio.output)?;
@@ -143,9 +150,9 @@ fn become_agent(stdio: &Stdio, mark: u64) -> io::Result<()> {
         libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
     }
-    if let Err(error) = std::env::set_current_dir(WORKTREE) {
+    if let Err(error) = std::env::set_current_dir(working_copy) {
         // The command still runs, since it may be the one that mends this.
-        let warning = format!("[cannot enter {WORKTREE}: {error}; running in /]\n");
+        let warning = format!("[cannot enter {}: {error}; running in /]\n", working_copy.display());
         rustix::io::write(stdio.output, warning.as_bytes())?;
     }
     Ok(())

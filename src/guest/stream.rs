@@ -3,11 +3,10 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use pier_bridge::frames::{Decoder, FromGuest, ToGuest, encode};
+use pier_bridge::frames::{Decoder, FromGuest, Question, ToGuest, encode};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::stdio::{stdin, stdout};
-use serde::Serialize;
 
 use crate::{observe, poll_until};
 
@@ -42,7 +41,12 @@ impl Stream {
         self.send(&FromGuest::Alive);
     }
 
-    pub fn answer<T: Serialize>(&self, id: u32, answer: io::Result<T>) {
+    /// Answers a question at once, with what `work` makes of it.
+    pub fn serve<Q: Question>(&self, id: u32, question: Q, work: impl FnOnce(Q) -> io::Result<Q::Answer>) {
+        self.answer::<Q>(id, work(question));
+    }
+
+    pub fn answer<Q: Question>(&self, id: u32, answer: io::Result<Q::Answer>) {
         let encoded = answer.and_then(|answer| postcard::to_stdvec(&answer).map_err(io::Error::other));
         let answer = encoded.map(Into::into).map_err(|error| error.to_string());
         self.send(&FromGuest::Answer { id, oom_kills: observe::oom_kills(), answer });

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
-use pier_bridge::frames::{FromGuest, TerminalSize};
+use pier_bridge::frames::{FromGuest, Launch, TerminalSize};
 use rustix::event::{PollFd, PollFlags};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
@@ -77,7 +77,7 @@ impl Terminal {
         }
         self.drain(buffer, stream);
         if let Some(status) = self.agent.status(exits) {
-            stream.answer(self.id, status);
+            stream.answer::<Launch>(self.id, status);
         }
     }
 

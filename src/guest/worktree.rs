@@ -9,19 +9,28 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
-use pier_bridge::frames::{Entry, Listing, WORKSPACE, WORKTREE};
+use pier_bridge::frames::{Entry, Listing, Places, TreeQuestion};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, mkdirat, openat, statat};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
 use crate::CHUNK_BYTES;
+use crate::stream::Stream;
 
 const MAX_LISTED_BYTES: usize = 32 << 20;
 
+pub fn answer(id: u32, question: TreeQuestion, places: &Places, stream: &Stream) {
+    match question {
+        TreeQuestion::MakeWorkingCopy(it) => stream.serve(id, it, |it| create(places, &it.task_files)),
+        TreeQuestion::List(it) => stream.serve(id, it, |it| list(places, &it.0)),
+        TreeQuestion::Fetch(it) => stream.serve(id, it, |it| Ok(fetch(places, &it.0))),
+    }
+}
+
 /// Returns how many files the workspace has.
-pub fn create(task_files: &[String]) -> io::Result<usize> {
-    std::fs::create_dir(WORKTREE)?;
-    let (workspace, worktree) = (open_directory(CWD, WORKSPACE)?, open_directory(CWD, WORKTREE)?);
+fn create(places: &Places, task_files: &[String]) -> io::Result<usize> {
+    std::fs::create_dir_all(&places.working_copy)?;
+    let (workspace, worktree) = (open_directory(CWD, &places.package)?, open_directory(CWD, &places.working_copy)?);
     let mut buffer = vec![0; CHUNK_BYTES];
     let (mut directories, mut files) = (Vec::new(), 0);
     let mut unread = vec![String::from(".")];
@@ -56,14 +65,14 @@ pub fn create(task_files: &[String]) -> io::Result<usize> {
     Ok(files)
 }
 
-pub fn list(directories: &[String]) -> io::Result<Option<Vec<Listing>>> {
-    let workspace = open_directory(CWD, WORKSPACE)?;
-    let worktree = match open_directory(CWD, WORKTREE) {
+fn list(places: &Places, directories: &[String]) -> io::Result<Option<Vec<Listing>>> {
+    let workspace = open_directory(CWD, &places.package)?;
+    let worktree = match open_directory(CWD, &places.working_copy) {
         Ok(worktree) => worktree,
         Err(Errno::NOENT) => return Ok(Some(vec![Ok(Vec::new())])),
         Err(_) => {
-            let found =
-                statat(CWD, WORKTREE, AtFlags::SYMLINK_NOFOLLOW).map(|stat| FileType::from_raw_mode(stat.st_mode));
+            let found = statat(CWD, &places.working_copy, AtFlags::SYMLINK_NOFOLLOW)
+                .map(|stat| FileType::from_raw_mode(stat.st_mode));
             return Ok(Some(vec![Err(match found {
                 Ok(FileType::Symlink) => Entry::Symlink,
                 Ok(FileType::Directory) | Err(_) => Entry::Unreadable,
@@ -99,8 +108,8 @@ pub fn list(directories: &[String]) -> io::Result<Option<Vec<Listing>>> {
     Ok(Some(listings))
 }
 
-pub fn fetch(paths: &[String]) -> Vec<Option<Bytes>> {
-    let worktree = open_directory(CWD, WORKTREE).ok();
+fn fetch(places: &Places, paths: &[String]) -> Vec<Option<Bytes>> {
+    let worktree = open_directory(CWD, &places.working_copy).ok();
     let read = |path: &String| {
         let mut content = Vec::new();
         open_file(worktree.as_ref()?, path).ok()?.read_to_end(&mut content).ok()?;

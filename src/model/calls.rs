@@ -15,7 +15,7 @@ use super::guard::{Verdict, blames_request, judge};
 use super::replay::Replay;
 use super::{Api, Budget, Models, Route, transport, usd};
 use crate::clock::Clock;
-use crate::contract::{CallLimits, CellId, Fault, GaveUp, Ref, Request, Stop};
+use crate::contract::{CallLimits, CellId, Fault, GaveUp, ModelFailure, OurFailure, Ref, Request, Stop};
 use crate::evidence::{Answer, Call, Record, Recording};
 
 pub struct Model {
@@ -87,7 +87,7 @@ impl Model {
             let recorded = self.next_recorded(replay, recording.lock().await, turn, &digest).await?;
             let late = recorded.late;
             let reply = self.conclude(api, Call { request_digest: digest, ..recorded }, worst_case, vec![own]);
-            return if late { Err(Stop::Deadline) } else { Ok(reply) };
+            return if late { Err(Stop::Model(ModelFailure::Deadline)) } else { Ok(reply) };
         }
 
         let run = self.run_budget.reserve(worst_case, &self.clock).await;
@@ -106,7 +106,9 @@ impl Model {
             let reply = model.send(api, body, digest, worst_case, vec![own, run], || sender.is_closed()).await;
             let _ = sender.send(reply);
         });
-        receiver.await.unwrap_or_else(|_| Err(Stop::Exception("panic", "a model call panicked".into())))
+        receiver
+            .await
+            .unwrap_or_else(|_| Err(Stop::Ours(OurFailure::Exception("panic", "a model call panicked".into()))))
     }
 
     /// Waits for the calls that the agent left behind, and returns the first guard fault among them.
@@ -133,7 +135,7 @@ impl Model {
         let entry = self.journal(worst_case).await?;
         if self.cancelled.is_cancelled() {
             self.book(entry, Some(Decimal::ZERO));
-            return Err(Stop::Cancelled);
+            return Err(Stop::Ours(OurFailure::Cancelled));
         }
         reservations.iter_mut().for_each(Reservation::commit);
         let generation_id = OnceLock::new();
@@ -148,7 +150,9 @@ impl Model {
 
         let cost = self.record.trajectory().responses[reply.call].cost_usd;
         self.book(entry, cost);
-        if let Err(Stop::Fault(Fault::ProviderIdentity | Fault::UnexpectedField, why)) = &reply.response {
+        if let Err(Stop::Ours(OurFailure::Fault(Fault::ProviderIdentity | Fault::UnexpectedField, why))) =
+            &reply.response
+        {
             // Such calls are billed, so a broken pin must not get to burn a whole batch.
             self.route.closed.get_or_init(|| format!("an earlier call closed this route: {why}"));
         }
@@ -162,7 +166,7 @@ impl Model {
         let record = self.record.clone();
         let write = move || record.attempt.as_ref().map(|attempt| attempt.reserve(worst_case)).transpose();
         let written = tokio::task::spawn_blocking(write).await.unwrap_or_else(|error| Err(error.to_string()));
-        written.map_err(|why| Stop::Exception("output_directory", why))
+        written.map_err(|why| Stop::Ours(OurFailure::Exception("output_directory", why)))
     }
 
     /// A call of unknown cost keeps its reservation in the ledger.
@@ -184,8 +188,10 @@ impl Model {
             Answer::Http { status, body } if blames_request(*status, body) => Some((*status, body.clone())),
             _ => None,
         };
-        if let (true, None, Err(stop @ Stop::Fault(..))) = (call.late, &bad_request, &response) {
-            self.late_fault.get_or_init(|| if self.cancelled.is_cancelled() { Stop::Cancelled } else { stop.clone() });
+        if let (true, None, Err(stop @ Stop::Ours(OurFailure::Fault(..)))) = (call.late, &bad_request, &response) {
+            self.late_fault.get_or_init(|| {
+                if self.cancelled.is_cancelled() { Stop::Ours(OurFailure::Cancelled) } else { stop.clone() }
+            });
         }
         let cost_usd = if self.replay.is_some() { Some(Decimal::ZERO) } else { cost };
         Reply { call: self.record.call(Call { tokens, cost_usd, message: None, ..call }), response, bad_request }
@@ -209,7 +215,7 @@ impl Model {
         };
         if recording.responses.is_empty() {
             let why = format!("--replay has no response for call {turn} of {}", self.cell);
-            return Err(if recording.timed_out { Stop::Deadline } else { missing(why) });
+            return Err(if recording.timed_out { Stop::Model(ModelFailure::Deadline) } else { missing(why) });
         }
         // Calls that overlap can come in another order than they ended in.
         let same = recording.responses.iter().position(|call| call.request_digest == *digest);

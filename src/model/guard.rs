@@ -260,6 +260,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::contract::ModelFailure;
 
     #[test]
     fn output_that_llama_cpp_cannot_parse_is_the_models_failure() {
@@ -267,7 +268,10 @@ mod tests {
             let route = json!({"endpoint": "http://127.0.0.1/v1", "model": "m", "provider": "p", "kind": kind});
             let route = serde_json::from_value(route).expect("the route is well formed");
             let answer = Answer::Http { status: 500, body: json!({"error": {"message": message}}).to_string() };
-            matches!(judge(Api::Chat, &route, &answer).response, Err(Stop::GaveUp(GaveUp::InvalidToolCall)))
+            matches!(
+                judge(Api::Chat, &route, &answer).response,
+                Err(Stop::Model(ModelFailure::GaveUp(GaveUp::InvalidToolCall)))
+            )
         };
         assert!(blames_model("openai", "Failed to parse input at pos 22: ?"));
         assert!(!blames_model("openai", "Compute error."));

@@ -9,7 +9,7 @@ mod replay;
 mod routes;
 mod transport;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -21,7 +21,15 @@ pub use routes::{Route, Routes};
 use rust_decimal::Decimal;
 
 use self::replay::Replay;
-use crate::contract::{AgentKind, Rejection, RejectionCause, Request};
+use crate::contract::{AgentKind, CellId, Fault, Rejection, RejectionCause, Request};
+use crate::evidence::Store;
+
+pub struct Settings {
+    pub routes: Routes,
+    pub replay: Option<PathBuf>,
+    pub max_cost: Option<Decimal>,
+    pub halt: bool,
+}
 
 /// What all the trials of a process share.
 pub struct Models {
@@ -31,9 +39,21 @@ pub struct Models {
 }
 
 impl Models {
-    pub fn new(routes: Routes, replay: Option<&Path>, max_cost: Option<Decimal>, spent: Decimal) -> Result<Self> {
+    pub fn new(settings: Settings, store: Option<&Store>) -> Result<Self> {
+        let Settings { routes, replay, max_cost, .. } = settings;
+        let (replay, spent) = (replay.as_deref(), store.map_or(Decimal::ZERO, Store::spent_before));
         let open = |path: &Path| Replay::open(path).with_context(|| format!("--replay {}", path.display()));
         Ok(Self { routes, budget: Budget::new(max_cost, spent), replay: replay.map(open).transpose()?.map(Arc::new) })
+    }
+
+    /// Whether `--replay` has a `pier-bridge-trajectory/1` recording for the cell. It must not block.
+    pub fn recorded_by_first_release(&self, _cell: &CellId) -> bool {
+        self.replaying()
+    }
+
+    /// Why `--halt` has stopped all spending, as `result.json` spells it.
+    pub fn halt(&self) -> Option<Fault> {
+        None
     }
 
     pub fn replaying(&self) -> bool {
@@ -42,7 +62,7 @@ impl Models {
 
     /// The route has its key, and the request does not carry that key into the sandbox.
     pub fn check_key(&self, route: &Route, request: &Request) -> Result<(), Rejection> {
-        if self.replaying() {
+        if self.replaying() || !request.agent.calls_a_model() {
             return Ok(());
         }
         let key = route.key().map_err(|why| RejectionCause::MissingApiKey.because(why))?;

@@ -43,8 +43,6 @@ pub struct Route {
     #[serde(skip_serializing)]
     pub(super) proxy: Option<String>,
     #[serde(skip)]
-    keyless: bool,
-    #[serde(skip)]
     pub(super) client: OnceLock<Result<reqwest::Client, String>>,
     /// Why no more calls go down this route.
     #[serde(skip)]
@@ -79,13 +77,6 @@ impl Routes {
         let kept: Vec<_> = built_in.0.into_iter().filter(|old| !routes.iter().any(|new| new.is(&old.name()))).collect();
         routes.extend(kept);
         Ok(Self(routes))
-    }
-
-    /// One route to a scripted provider that speaks as OpenRouter does, but is never sent a key.
-    pub fn keyless(name: &RouteName, provider_name: &str) -> Result<Self> {
-        let mut route = serde_json::json!(name);
-        route["provider_name"] = provider_name.into();
-        Ok(Self(vec![Arc::new(Route { keyless: true, ..serde_json::from_value(route)? })]))
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -167,7 +158,7 @@ impl Route {
     }
 
     fn key_variable(&self) -> Option<&str> {
-        self.api_key_env.as_deref().or((self.kind == Kind::OpenRouter && !self.keyless).then_some("OPENROUTER_API_KEY"))
+        self.api_key_env.as_deref().or((self.kind == Kind::OpenRouter).then_some("OPENROUTER_API_KEY"))
     }
 
     pub(super) fn key(&self) -> Result<Option<Key>, String> {

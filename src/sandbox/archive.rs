@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tar::{Builder, EntryType, Header};
 
 use super::spec::HOSTNAME;
-use crate::contract::{Package, is_executable};
+use crate::contract::{Package, Tree, is_executable};
 
 static GUEST_BINARY: &[u8] = include_bytes!(env!("PIER_GUEST_BINARY"));
 const PIECE_BYTES: usize = 256 << 10;
@@ -67,6 +67,15 @@ pub fn workspace(volume: &str, package: &Package, mount_points: &[String]) -> Co
     let parents: BTreeSet<_> = paths.flat_map(|path| path.match_indices('/').map(|(end, _)| &path[..end])).collect();
     let directories = parents.into_iter().map(str::to_owned).chain(mount_points.iter().cloned()).collect();
     Content { volume: volume.into(), directories, files }
+}
+
+/// The files of a verifier or a solution.
+pub fn of_tree(tree: &Tree) -> Bytes {
+    let mut archive = Archive::default();
+    for (path, content) in tree {
+        archive.file(path, if is_executable(content) { 0o755 } else { 0o644 }, content);
+    }
+    archive.finish()
 }
 
 /// One tar, made piece by piece as it is sent.

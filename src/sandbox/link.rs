@@ -8,7 +8,6 @@ use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bytes::Bytes;
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
@@ -16,7 +15,7 @@ use super::tunnel::Tunnel;
 use super::{Logs, Loss, engine};
 use crate::clock::Clock;
 use crate::contract::Limits;
-use crate::frames::{Decoder, FromGuest, Request, ToGuest, encode};
+use crate::frames::{Ask, Decoder, FromGuest, Question, ToGuest, encode};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -78,7 +77,7 @@ impl Link {
         let _ = self.outbox.send(encode(message)).await;
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<Result<T, String>, Loss> {
+    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
         let (asker, answer) = oneshot::channel();
         let id = {
             let mut inbox = self.inbox();
@@ -87,7 +86,7 @@ impl Link {
             inbox.last_id
         };
         let exchange = async {
-            self.send(&ToGuest::Ask(id, request)).await;
+            self.send(&ToGuest::Ask(id, question.into())).await;
             answer.await
         };
         let malformed = |error| Loss::Broken(format!("the guest's answer is malformed: {error}"));

@@ -19,7 +19,6 @@ pub use delivery::Parcel;
 pub use engine::{Engine, LazyEngine};
 pub use logs::Logs;
 pub use observed::{effective, verify};
-use serde::de::DeserializeOwned;
 pub use sweep::{JANITOR_COMMAND, janitor};
 use tokio::io::DuplexStream;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
@@ -27,13 +26,11 @@ use tokio_util::sync::CancellationToken;
 
 use self::link::Link;
 use crate::clock::Clock;
-use crate::contract::{Fault, Request, Stop};
-use crate::frames::{self, Observed, ToGuest};
+use crate::contract::{Fault, OurFailure, Request, Stop};
+use crate::frames::{Ask, MakeWorkingCopy, Observed, Prepare, Question, ToGuest};
 
 /// What a sandbox's programs find on top of the image's `ENV`.
-const ENV: [(&str, &str); 8] = [
-    ("HOME", "/scratch"),
-    ("XDG_CACHE_HOME", "/scratch/.cache"),
+const ENV: [(&str, &str); 6] = [
     // Uid 1000 need not be in the image's /etc/passwd.
     ("USER", "agent"),
     ("LOGNAME", "agent"),
@@ -65,7 +62,7 @@ impl From<Loss> for Stop {
     fn from(loss: Loss) -> Self {
         use crate::contract::CandidateCause::MemoryLimit;
         match loss {
-            Loss::NeverStarted(why) => Self::ContainerStart(why),
+            Loss::NeverStarted(why) => Stop::Ours(OurFailure::ContainerStart(why)),
             Loss::OutOfMemory => MemoryLimit.because("the sandbox ran out of limits.memory_mb and the kernel ended it"),
             Loss::Broken(why) => Fault::SandboxFailure.because(why),
         }
@@ -89,31 +86,35 @@ impl Sandbox {
 
     /// Makes the working copy. No agent has run yet, so whatever goes wrong is a failure to start.
     pub async fn prepare(&self, request: &Request, env: Vec<(String, String)>) -> Result<Observed, Stop> {
-        let env = ENV.iter().map(|(name, value)| (name.to_string(), value.to_string())).chain(env).collect();
+        let places = request.places();
+        let home = [("HOME", places.scratch.clone()), ("XDG_CACHE_HOME", format!("{}/.cache", places.scratch))];
+        let own = ENV.map(|(name, value)| (name, value.to_owned())).into_iter().chain(home);
+        let env = own.map(|(name, value)| (name.to_owned(), value)).chain(env).collect();
         let task_files = request.package.task_files().map(|(path, _)| path.to_owned()).collect();
         let files = request.package.repository.len() + request.package.task_files().count();
-        Err(Stop::ContainerStart(match self.ask::<Observed>(frames::Request::Prepare { env, task_files }).await {
-            Ok(Ok(observed)) if observed.workspace_files == files => return Ok(observed),
-            Ok(Ok(observed)) => {
-                format!(
-                    "/workspace has {} of the package's {files} files; was its volume pruned?",
-                    observed.workspace_files
-                )
+        let prepared = async {
+            let observed = self.demand(Prepare { places, env }).await?;
+            Ok(self.ask(MakeWorkingCopy { task_files }).await?.map(|found| (observed, found)))
+        };
+        Err(Stop::Ours(OurFailure::ContainerStart(match prepared.await {
+            Ok(Ok((observed, found))) if found == files => return Ok(observed),
+            Ok(Ok((_, found))) => {
+                format!("the sandbox has {found} of the package's {files} files; was its volume pruned?")
             }
             Ok(Err(why)) => format!("the working copy could not be made: {why}"),
             Err(Loss::NeverStarted(why) | Loss::Broken(why)) => why,
             Err(Loss::OutOfMemory) => "the working copy does not fit into limits.memory_mb".into(),
-        }))
+        })))
     }
 
     /// The inner error is the guest's reason for refusing.
-    pub async fn ask<T: DeserializeOwned>(&self, request: frames::Request) -> Result<Result<T, String>, Loss> {
-        self.link.ask(request).await
+    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
+        self.link.ask(question).await
     }
 
     /// For requests that the guest has no reason to refuse.
-    pub async fn demand<T: DeserializeOwned>(&self, request: frames::Request) -> Result<T, Loss> {
-        self.ask(request).await?.map_err(|why| Loss::Broken(format!("the guest failed: {why}")))
+    pub async fn demand<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Q::Answer, Loss> {
+        self.ask(question).await?.map_err(|why| Loss::Broken(format!("the guest failed: {why}")))
     }
 
     pub async fn tell(&self, message: &ToGuest) {

@@ -1,17 +1,15 @@
 //! Compares what the guest saw with what was asked for. An engine drops a limit that it cannot enforce with only a warning.
 
 use crate::contract::{Effective, Fault, Limits, MIB, Stop};
-use crate::frames::Observed;
+use crate::frames::{Observed, Places, WORKSPACE};
 
-pub fn effective(seen: &Observed) -> Effective {
+pub fn effective(seen: &Observed, places: &Places) -> Effective {
     let known = |holds: bool, name: &str| if holds { name } else { "unknown" }.to_owned();
     Effective {
         uid: seen.uid,
         gid: seen.gid,
-        workspace_read_only: seen.workspace_read_only,
+        workspace_read_only: seen.package_read_only && places.package == WORKSPACE,
         root_read_only: seen.root_read_only,
-        submission_mount: known(seen.submission_tmpfs_bytes > 0, "/submission"),
-        scratch_mount: known(seen.scratch_tmpfs_bytes > 0, "/scratch"),
         scratch_mount_kind: known(seen.scratch_tmpfs_bytes > 0, "tmpfs"),
         scratch_quota_mb: seen.scratch_tmpfs_bytes / MIB,
         network_policy: known(seen.only_loopback, "network-none-no-egress-allowlist"),
@@ -29,7 +27,7 @@ pub fn verify(seen: &Observed, limits: &Limits) -> Result<(), Stop> {
         ("uid and gid 1000", (seen.uid, seen.gid) == (1000, 1000)),
         ("no capabilities and no new privileges", seen.unprivileged),
         ("a read-only root", seen.root_read_only),
-        ("a read-only /workspace", seen.workspace_read_only),
+        ("a read-only /workspace", seen.package_read_only),
         ("no network", seen.only_loopback),
         ("the size of /submission", seen.submission_tmpfs_bytes == bytes(limits.submission_mb())),
         ("the size of /scratch", seen.scratch_tmpfs_bytes == bytes(limits.scratch_mb())),

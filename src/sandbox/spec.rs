@@ -10,7 +10,7 @@ use bollard::models::{
 
 use super::engine::Engine;
 use crate::contract::{Limits, MIB, Package, Request};
-use crate::frames::{GUEST, LOGS, WORKSPACE};
+use crate::frames::{GUEST, LOGS, Places, WORKSPACE};
 
 const BASE: &str = "/.pier";
 pub const HOSTNAME: &str = "sandbox";
@@ -25,7 +25,7 @@ pub fn sandbox(engine: &Engine, request: &Request, package_volume: &str, base_mo
     let memory = Some(i64::from(limits.memory_mb) * MIB as i64);
     let mut mounts = image_volume_covers(engine);
     mounts.push(volume(engine, &engine.depot.base, BASE, Access::ReadOnly));
-    mounts.push(volume(engine, package_volume, WORKSPACE, Access::ReadOnly));
+    mounts.push(volume(engine, package_volume, &request.places().package, Access::ReadOnly));
     // Without a network the engine leaves /etc/hosts empty.
     mounts.push(Mount {
         typ: Some(MountType::BIND),
@@ -49,7 +49,7 @@ pub fn sandbox(engine: &Engine, request: &Request, package_volume: &str, base_mo
         memory_swap: memory,
         pids_limit: Some(limits.pids.into()),
         shm_size: Some(64 * MIB as i64),
-        tmpfs: Some(tmpfs(engine, limits)),
+        tmpfs: Some(tmpfs(engine, limits, &request.places())),
         ..host_config(mounts)
     };
     ContainerCreateBody {
@@ -126,10 +126,10 @@ fn volume(engine: &Engine, name: &str, target: &str, access: Access) -> Mount {
     }
 }
 
-fn tmpfs(engine: &Engine, limits: &Limits) -> HashMap<String, String> {
+fn tmpfs(engine: &Engine, limits: &Limits, places: &Places) -> HashMap<String, String> {
     let writable = [
-        ("/submission", limits.submission_mb(), "exec,mode=755"),
-        ("/scratch", limits.scratch_mb(), "exec,mode=755"),
+        (places.submission(), limits.submission_mb(), "exec,mode=755"),
+        (&places.scratch, limits.scratch_mb(), "exec,mode=755"),
         ("/tmp", limits.scratch_mb(), "exec,mode=1777"),
         (LOGS, 32, "noexec,mode=755"),
     ];

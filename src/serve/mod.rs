@@ -26,7 +26,14 @@ use self::writer::{Output, Ticket, Writer};
 use crate::contract::Refused;
 use crate::trial::{self, Admitted, Bridge};
 
-pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<ExitCode> {
+#[derive(clap::Args)]
+pub struct ServeOptions {
+    /// Write results in input order, not as they are ready
+    #[arg(long)]
+    keep_order: bool,
+}
+
+pub async fn serve(bridge: Arc<Bridge>, options: ServeOptions) -> anyhow::Result<ExitCode> {
     let shutdown = Shutdown::on_signals()?;
     shutdown.when_stdout_closes();
     let cells = Arc::new(Cells::default());
@@ -34,7 +41,7 @@ pub async fn serve(bridge: Arc<Bridge>, keep_order: bool) -> anyhow::Result<Exit
     let (sender, mut items) = mpsc::unbounded_channel();
     let reader = reader::spawn(sender, bridge.clone(), cells.clone(), shutdown.token.clone());
     let (writer, written) =
-        Writer::spawn(keep_order, bridge.clone(), cells.clone(), progress.clone(), shutdown.clone());
+        Writer::spawn(options.keep_order, bridge.clone(), cells.clone(), progress.clone(), shutdown.clone());
 
     // One at a time, so that of two lines for one cell it is the first that runs.
     for sequence in 0.. {

@@ -11,10 +11,11 @@ use super::slots::Slots;
 use super::{Cancel, Trial};
 use crate::agent;
 use crate::contract::RejectionCause::{ImageMismatch, UnsupportedLimits};
-use crate::contract::{AgentKind, MIB, Rejection, Request, Stop, TrialResult};
-use crate::evidence::{Store, check_bound_package};
-use crate::model::{Models, Route, Routes};
+use crate::contract::{AgentKind, MIB, OurFailure, Rejection, Request, Stop, TrialResult};
+use crate::evidence::Store;
+use crate::model::{self, Models, Route, Routes};
 use crate::sandbox::{Engine, LazyEngine};
+use crate::tree::check_bound_package;
 
 pub struct Settings {
     pub routes: Routes,
@@ -22,6 +23,7 @@ pub struct Settings {
     pub replay: Option<PathBuf>,
     pub jobs: usize,
     pub max_cost: Option<Decimal>,
+    pub halt: bool,
     pub output_dir: Option<PathBuf>,
 }
 
@@ -43,19 +45,22 @@ impl Bridge {
     pub fn new(settings: Settings) -> Result<Arc<Self>> {
         let open = |path: PathBuf| Store::open(&path).with_context(|| format!("--output-dir {}", path.display()));
         let store = settings.output_dir.map(open).transpose()?;
-        let spent = store.as_ref().map_or(Decimal::ZERO, |store| store.spent_before());
-        let models = Models::new(settings.routes, settings.replay.as_deref(), settings.max_cost, spent)?;
+        let Settings { routes, replay, max_cost, halt, .. } = settings;
+        let models = Models::new(model::Settings { routes, replay, max_cost, halt }, store.as_deref())?;
         Ok(Arc::new(Self { models, slots: Slots::new(settings.jobs), store, engine: LazyEngine::new(settings.image) }))
     }
 
     /// Adds to `check` what depends on the engine, the key and the output directory.
     pub async fn admit(
         self: &Arc<Self>,
-        request: Request,
+        mut request: Request,
         route: Arc<Route>,
         read_at: Instant,
         cancel: &Cancel,
     ) -> Result<Admitted, Rejection> {
+        if self.models.recorded_by_first_release(&request.cell) {
+            request.rules = request.rules.as_first_released();
+        }
         // A run that only resumes needs no key.
         match &self.store {
             Some(_) => Store::check_name(&request.cell)?,
@@ -63,14 +68,15 @@ impl Bridge {
         }
         let engine = tokio::select! {
             biased;
-            engine = self.engine.get(read_at) => engine.map_err(Stop::ContainerStart),
-            () = cancel.token.cancelled() => Err(Stop::Cancelled),
+            engine = self.engine.get(read_at) => engine.map_err(|why| Stop::Ours(OurFailure::ContainerStart(why))),
+            () = cancel.token.cancelled() => Err(Stop::Ours(OurFailure::Cancelled)),
         };
         let trial = Trial { bridge: self.clone(), request: Arc::new(request), route, engine };
         if let Some(store) = &self.store {
             if trial.engine.is_ok()
                 && !cancel.token.is_cancelled()
-                && let Some(stored) = store.resume(&trial.request, agent::name(&trial.request), &trial.fingerprint())?
+                && let Some(stored) =
+                    store.resume(&trial.request, agent::name(&trial.request), &trial.fingerprint()).await?
             {
                 return Ok(Admitted::Stored(Box::new(stored)));
             }
@@ -84,13 +90,25 @@ impl Bridge {
     pub async fn admit_session(self: &Arc<Self>, request: Request) -> Result<Trial, Rejection> {
         let route = check(&self.models.routes, &request)?;
         self.models.check_key(&route, &request)?;
-        let engine = self.engine.get(Instant::now()).await.map_err(Stop::ContainerStart);
+        let engine = self.engine.get(Instant::now()).await.map_err(|why| Stop::Ours(OurFailure::ContainerStart(why)));
         engine.iter().try_for_each(|engine| check_engine(engine, &request))?;
         Ok(Trial { bridge: self.clone(), request: Arc::new(request), route, engine })
     }
 
+    /// The request's `configuration.json`. It needs the engine, but no key.
+    pub async fn configuration(self: &Arc<Self>, request: Request) -> Result<Result<serde_json::Value, Rejection>> {
+        let route = match check(&self.models.routes, &request) {
+            Ok(route) => route,
+            Err(rejection) => return Ok(Err(rejection)),
+        };
+        let engine = self.engine.get(Instant::now()).await.map_err(anyhow::Error::msg)?;
+        Ok(Ok(Trial { bridge: self.clone(), request: Arc::new(request), route, engine: Ok(engine) }.configuration()))
+    }
+
     pub async fn close(&self, patience: Duration) {
-        self.store.iter().for_each(|store| store.summarize());
+        if let Some(store) = &self.store {
+            store.summarize().await;
+        }
         self.engine.close(patience).await;
     }
 }

@@ -2,8 +2,7 @@
 
 mod admission;
 mod cancel;
-mod capture;
-mod ignored;
+mod fingerprint;
 mod slots;
 mod verdict;
 
@@ -17,14 +16,14 @@ use futures_util::FutureExt;
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
-use self::capture::Capture;
 use crate::agent::{self, Actor, Console, Notes, Session};
 use crate::clock::Clock;
-use crate::contract::{AgentKind, Effective, Identity, Ref, Request, Stop, TrialResult};
+use crate::contract::{AgentKind, Effective, Identity, ModelFailure, OurFailure, Ref, Request, Stop, TrialResult};
 use crate::evidence::{Record, Report, assemble};
 use crate::frames::{self, Vitals};
 use crate::model::{Model, Route};
 use crate::sandbox::{self, Engine, Loss, Parcel, Room, Sandbox};
+use crate::tree::{self, Capture};
 
 /// A request that was admitted.
 pub struct Trial {
@@ -56,7 +55,7 @@ impl Trial {
     pub async fn run(self, cancel: Cancel, console: Option<Console>, on_start: impl FnOnce()) -> TrialResult {
         let parcel = match &self.engine {
             Ok(engine) => Parcel::queue(engine.clone(), self.request.clone()),
-            Err(stop) => return self.never_started(stop.clone(), *stop == Stop::Cancelled),
+            Err(stop) => return self.never_started(stop.clone(), true),
         };
         let (room, record) = match self.leave_queue(&cancel, console.is_none()).await {
             Ok(started) => started,
@@ -79,12 +78,14 @@ impl Trial {
         let engine = self.engine.as_ref().map_err(Stop::clone)?;
         let room = tokio::select! {
             biased;
-            () = cancel.noticed() => return Err(Stop::Cancelled),
+            () = cancel.noticed() => return Err(Stop::Ours(OurFailure::Cancelled)),
             room = self.bridge.slots.seat(engine, &self.request.limits) => room,
         };
-        let attempt =
-            self.bridge.store.as_ref().map(|store| store.begin(&self.request.cell, self.fingerprint(), resumable));
-        let attempt = attempt.transpose().map_err(|why| Stop::Exception("output_directory", why))?;
+        let attempt = match &self.bridge.store {
+            Some(store) => Some(store.begin(&self.request, self.fingerprint(), resumable).await),
+            None => None,
+        };
+        let attempt = attempt.transpose().map_err(|why| Stop::Ours(OurFailure::Exception("output_directory", why)))?;
         Ok((room, Arc::new(Record::new(attempt))))
     }
 
@@ -110,9 +111,9 @@ impl Trial {
             // The sandbox is made ready while the trial still waits for a job.
             let turn = async { Ok(self.bridge.slots.job().await) };
             let ready = async { tokio::try_join!(self.prepare(&agent, &mut story), turn) };
-            job = cancel.token.run_until_cancelled(ready).await.ok_or(Stop::Cancelled)??.1;
+            job = cancel.token.run_until_cancelled(ready).await.ok_or(Stop::Ours(OurFailure::Cancelled))??.1;
             if let Some(why) = self.bridge.store.as_ref().and_then(|store| store.failure()) {
-                return Err(Stop::Exception("output_directory", why.into()));
+                return Err(Stop::Ours(OurFailure::Exception("output_directory", why.into())));
             }
             clock.start();
             self.work(&agent, &clock, cancel, console, &mut story).await;
@@ -137,11 +138,11 @@ impl Trial {
         let started = Instant::now();
         let observed = agent.sandbox.prepare(&self.request, agent.env()).await?;
         story.timings.push(("start_s", started.elapsed()));
-        story.effective = sandbox::effective(&observed);
+        story.effective = sandbox::effective(&observed, &self.request.places());
         sandbox::verify(&observed, &self.request.limits)?;
         if matches!(self.request.agent.kind, AgentKind::Repository(_)) && !observed.has_shell {
             let why = "the repository agent needs bash or sh; pass an --image that has one, such as python:3.13";
-            return Err(Stop::ContainerStart(why.into()));
+            return Err(Stop::Ours(OurFailure::ContainerStart(why.into())));
         }
         Ok(())
     }
@@ -162,10 +163,10 @@ impl Trial {
         let (sandbox, started) = (agent.sandbox, Instant::now());
         story.act = Some(tokio::select! {
             biased;
-            () = cancel.noticed() => Err(Stop::Cancelled),
+            () = cancel.noticed() => Err(Stop::Ours(OurFailure::Cancelled)),
             loss = sandbox.lost() => Err(loss.into()),
             act = agent.act(&mut story.notes, console) => act,
-            () = clock.expired() => Err(Stop::Deadline),
+            () = clock.expired() => Err(Stop::Model(ModelFailure::Deadline)),
         });
         story.timings.push(("agent_s", started.elapsed()));
         log::debug!("{}: the agent ended; reading the working copy", self.request.cell);
@@ -174,8 +175,8 @@ impl Trial {
         let (_stopped, started) = (clock.hold(), Instant::now());
         cancel.within_grace(0.3, agent.wrap_up()).await;
         let end = async {
-            let vitals = sandbox.demand(frames::Request::Halt).await?;
-            Ok((vitals, capture::read(sandbox, &self.request).await?))
+            let vitals = sandbox.demand(frames::Halt).await?;
+            Ok((vitals, tree::read(sandbox, &self.request).await?))
         };
         story.end = cancel.within_grace(0.5, end).await;
         story.timings.push(("capture_s", started.elapsed()));
@@ -184,7 +185,7 @@ impl Trial {
     fn report(&self, story: Story, agent: &Actor<'_>) -> Report {
         let mut report = self.blank_report(verdict::judge(&story, &self.request));
         report.trajectory = std::mem::take(&mut *agent.model.record.trajectory());
-        report.trajectory.timed_out = story.act == Some(Err(Stop::Deadline));
+        report.trajectory.timed_out = story.act == Some(Err(Stop::Model(ModelFailure::Deadline)));
         report.effective = Effective { teardown_completed: story.removal == Some(Ok(())), ..story.effective };
         let mut facts = json!({"summary": story.notes.summary, "oom_kills": story.oom_kills});
         let (vitals, capture) = story.end.and_then(Result::ok).unzip();
@@ -208,6 +209,11 @@ impl Trial {
         Report { submission, rejected: capture.rejected, output: story.notes.output, ..report }
     }
 
+    /// `configuration.json`.
+    pub fn configuration(&self) -> Value {
+        self.blank_report(None).configuration
+    }
+
     fn never_started(&self, stop: Stop, teardown_completed: bool) -> TrialResult {
         let effective = Effective { teardown_completed, ..Effective::default() };
         assemble(&self.request, &Report { effective, ..self.blank_report(Some(stop)) })
@@ -223,14 +229,15 @@ impl Trial {
         configuration["prompts"] = agent::prompt_digests(&self.request);
         configuration["identity"] = json!(self.image().cloned().map(Identity::with_image));
         configuration["bridge_version"] = env!("CARGO_PKG_VERSION").into();
-        Report { stop, agent_name, configuration, facts: facts.into_iter().collect(), ..Report::default() }
+        let halt = self.bridge.models.halt().map(|halt| ("halt".into(), json!(halt)));
+        Report { stop, agent_name, configuration, facts: facts.into_iter().chain(halt).collect(), ..Report::default() }
     }
 
     fn image(&self) -> Option<&Ref> {
         self.engine.as_deref().ok().map(Engine::image_id)
     }
 
-    /// The request, resolved. Stored fingerprints depend on these members and their order.
+    /// The request, resolved.
     fn as_asked(&self) -> Value {
         let Request { route, limits, network_policy, package, agent, .. } = &*self.request;
         json!({
@@ -244,9 +251,8 @@ impl Trial {
 
     /// What a stored result must agree with to stand in for this trial.
     fn fingerprint(&self) -> Ref {
-        Ref::of(
-            json!([self.as_asked(), self.request.exchange, self.image(), self.bridge.models.replaying()]).to_string(),
-        )
+        let image = self.image().cloned().unwrap_or_else(|| Ref::of(""));
+        fingerprint::fingerprint(&self.request, &image, None, self.bridge.models.replaying())
     }
 }
 
@@ -260,6 +266,6 @@ fn assemble_or_own_up(request: &Request, report: &Report) -> TrialResult {
 }
 
 pub fn crashed(cell_id: crate::contract::CellId, panic: &(dyn std::any::Any + Send)) -> TrialResult {
-    let outcome = verdict::panicked(panic).into_outcome(false);
+    let outcome = verdict::panicked(panic).into_outcome();
     TrialResult { cell_id, outcome, usage: None, effective: Effective::default(), artifacts: Default::default() }
 }

@@ -129,7 +129,7 @@ fn qualify_prints_the_inventory_with_the_identity() {
         inventory["measured"],
         json!({"docker_version": version, "network_none_verified": true, "uid": 1000, "gid": 1000})
     );
-    for probe in ["network", "read-only mounts", "uid", "memory", "pids", "cpu", "storage", "teardown", "guard"] {
+    for probe in ["network", "read-only mounts", "uid", "memory", "pids", "cpu", "storage", "teardown"] {
         assert!(qualified.stderr.contains(&format!("{probe}: ok")), "{probe}");
     }
 }

@@ -15,7 +15,7 @@ fn without_an_engine_every_request_still_gets_its_line() {
     assert_eq!((finished.endings(), finished.code), (vec!["container_start"; 2], Some(1)));
     assert!(
         finished.lines[0].detail().contains("start Docker")
-            && finished.lines[0]["effective"]["teardown_completed"] == false
+            && finished.lines[0]["effective"]["teardown_completed"] == true
     );
 }
 

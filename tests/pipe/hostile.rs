@@ -2,25 +2,25 @@
 
 use crate::support::*;
 
-struct Case {
+pub struct Case {
     name: &'static str,
     /// Each command, and what its reply must contain.
     steps: Vec<(String, &'static str)>,
     ending: &'static str,
 }
 
-fn case<const N: usize>(name: &'static str, steps: [(&str, &'static str); N], ending: &'static str) -> Case {
+pub fn case<const N: usize>(name: &'static str, steps: [(&str, &'static str); N], ending: &'static str) -> Case {
     Case { name, steps: steps.map(|(command, expected)| (command.to_owned(), expected)).into(), ending }
 }
 
-const ALIVE: (&str, &str) = ("echo alive", "exit=0\nalive\n");
+pub const ALIVE: (&str, &str) = ("echo alive", "exit=0\nalive\n");
 const COUNT_SLEEPS: &str = "echo sleeping: $(cat /proc/[0-9]*/comm 2>/dev/null | grep -c sleep)";
 const HOG: &str = "head -c 400M /dev/zero | tail";
 /// Whom the OOM killer picks is up to the kernel.
 const ANY_SCORED: &str = "";
 const FILL: &str = "for d in /tmp /scratch /dev/shm /logs/agent; do yes > $d/x; done";
 
-fn check(cases: &[Case], command_timeout_s: u32) {
+pub fn check(cases: &[Case], command_timeout_s: u32) {
     let image = need!(docker::shell());
     let mock =
         Mock::scripted(cases.iter().map(|case| (case.name, case.steps.iter().map(|step| run(&step.0)).collect())));
@@ -144,56 +144,6 @@ fn memory_and_storage() {
         case("guest-out-of-memory", [(&format!("yes | head -c 7M > large; {FILL}"), "out of memory")], "memory_limit"),
     ];
     check(&cases, 60);
-}
-
-#[test]
-fn working_copies() {
-    let deep = "d=$(printf %0250d 0); for i in $(seq 20); do mkdir $d; cd $d; done; echo > f";
-    let cases = [
-        case("symlink", [("ln -s /etc/passwd link", "")], "escaping_symlink"),
-        case("inner-symlink", [("ln -s a.txt link", "")], "escaping_symlink"),
-        case("hard-link", [("ln a.txt /submission/other", "")], "hard_link_submission"),
-        case("fifo", [("rm a.txt; mkfifo a.txt", "")], "out_of_scope_edit"),
-        case("nested-git", [("mkdir -p sub/.git", "")], "out_of_scope_edit"),
-        case("unreadable", [("chmod 0 a.txt", "")], "workspace_capture_permission"),
-        case("unlistable", [("mkdir d; echo > d/f; chmod 400 d", "")], "workspace_capture_permission"),
-        case("locked-root", [("chmod 0 /submission", ""), ("pwd", "cannot enter")], "workspace_capture_permission"),
-        case("removed-root", [("rm -r /submission/worktree", ""), ("echo alive", "alive")], "candidate"),
-        case(
-            "root-is-a-symlink",
-            [("cd ..; rm -r worktree; ln -s /workspace worktree", ""), ALIVE],
-            "escaping_symlink",
-        ),
-        case("root-is-a-file", [("cd ..; rm -r worktree; mkfifo worktree", "")], "out_of_scope_edit"),
-        case("backslash", [(r"echo > 'a\b'", "")], "traversal"),
-        case("newline", [("echo > $'a\\nb'", "")], "traversal"),
-        case("git-alias", [("echo > .GIT", "")], "traversal"),
-        case("too-deep", [(deep, "")], "traversal"),
-        case("latin-1", [("echo > $'caf\\351'", "")], "non_utf8_path"),
-        case("binary", [(r"printf 'a\0' > a.txt", "")], "binary_payload"),
-        case("sparse", [("truncate -s 1T huge", "")], "oversized_artifact"),
-        case("oversized-patch", [("yes '' | head -c 5000000 > lines", "")], "oversized_artifact"),
-        case("many-sparse", [("truncate -s 7M 1 2 3 4 5", "")], "binary_payload"),
-        case("many-files", [("touch $(seq 1100)", "")], "aggregate_artifact_limit"),
-        case("too-many-entries", [("echo two > a.txt; mkdir $(seq 4097)", "")], "entry_limit"),
-    ];
-    check(&cases, 60);
-}
-
-#[test]
-fn file_tools_cannot_be_led_out_of_the_working_copy_or_blocked() {
-    let image = need!(docker::shell());
-    let traps = "ln -s /proc/self/fd/1 stream; ln -s /scratch out; ln -s /scratch/new dangling; mkfifo fifo; truncate -s 1T sparse";
-    let write = |path: &str| call("write_file", json!({"path": path, "content": "x"}));
-    let mut calls = vec![call("run_command", json!({"command": traps}))];
-    calls.extend(["stream", "out/file", "dangling", "fifo"].map(write));
-    calls.extend(["stream", "fifo", "sparse"].map(|path| call("read_file", json!({"path": path, "start_line": 2}))));
-    calls.push(call("replace_in_file", json!({"path": "sparse", "old": "a", "new": "b"})));
-    calls.push(call("run_command", json!({"command": "rm stream out dangling fifo sparse; ls -A /scratch"})));
-    let line =
-        Bridge::new(&Mock::scripted([("a", vec![completion(calls)])])).image(image).one(&Request::repository("a"));
-    let replies = line.ends("candidate").tool_replies();
-    assert!(replies[1..9].iter().all(|reply| reply.starts_with("error: ")) && replies[9] == "exit=0\n", "{replies:?}");
 }
 
 #[test]

@@ -5,16 +5,24 @@
 mod support;
 
 mod batches;
+mod clock;
 mod commands;
+mod continuing;
 mod engine;
 mod evidence;
 mod exec;
 mod fixtures;
+mod formats;
+mod graded;
 mod guard;
 mod hostile;
 mod logs;
 mod output_dir;
+mod providers;
 mod relay;
+mod report;
 mod repository;
 mod soak;
+mod submissions;
+mod tasks;
 mod wire;

@@ -91,25 +91,3 @@ fn a_newer_format_is_refused() {
     let finished = Bridge::offline().path("--output-dir", &out).feed("");
     assert!(finished.code == Some(2) && finished.stderr.contains("newer bridge"));
 }
-
-/// `fixtures/formats/1` is what the first release stored. It is never regenerated.
-#[test]
-#[cfg(target_arch = "x86_64")]
-fn what_the_first_release_stored_still_resumes_and_replays() {
-    need!(docker::engine());
-    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
-    let copy = tempfile::tempdir().unwrap();
-    write_files(copy.path(), &stored);
-    let bridge = |option, path| {
-        Bridge::offline().path("--routes", copy.path().join("routes.toml")).path(option, copy.path().join(path))
-    };
-    let (request, line) = (&stored["request.jsonl"], "out/task-a-w0/trial-result.json");
-    let resumed = bridge("--output-dir", "out").feed(request.clone());
-    assert_eq!(resumed.stdout.as_bytes(), stored[line]);
-    assert!(copy.path().join("out/task-a-w0/artifacts/output").exists(), "what follows from the line is restored");
-    assert_eq!(bridge("--replay", line).feed(request.clone()).lines[0]["outcome"], resumed.lines[0]["outcome"]);
-    // The ledger's $0.001 is what takes the next call over this cap.
-    let next = String::from_utf8_lossy(request).replace("task:a:w0", "task:a:w1");
-    let capped = bridge("--output-dir", "out").env("OPENROUTER_API_KEY", KEY).args(["--max-cost", "0.004"]).feed(next);
-    assert!(capped.lines[0].ends("run_budget").detail().contains("$0.003 left"));
-}

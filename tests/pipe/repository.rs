@@ -245,3 +245,19 @@ fn a_python_project_is_sealed_fixed_and_replayed() {
     let replayed = Bridge::new(&mock).image(&image).path("--replay", project.path().join("recording")).feed(sealed);
     assert_eq!((&replayed.lines[0]["outcome"], mock.count()), (&line["outcome"], 6));
 }
+
+#[test]
+fn file_tools_cannot_be_led_out_of_the_working_copy_or_blocked() {
+    let image = need!(docker::shell());
+    let traps = "ln -s /proc/self/fd/1 stream; ln -s /scratch out; ln -s /scratch/new dangling; mkfifo fifo; truncate -s 1T sparse";
+    let write = |path: &str| call("write_file", json!({"path": path, "content": "x"}));
+    let mut calls = vec![call("run_command", json!({"command": traps}))];
+    calls.extend(["stream", "out/file", "dangling", "fifo"].map(write));
+    calls.extend(["stream", "fifo", "sparse"].map(|path| call("read_file", json!({"path": path, "start_line": 2}))));
+    calls.push(call("replace_in_file", json!({"path": "sparse", "old": "a", "new": "b"})));
+    calls.push(call("run_command", json!({"command": "rm stream out dangling fifo sparse; ls -A /scratch"})));
+    let line =
+        Bridge::new(&Mock::scripted([("a", vec![completion(calls)])])).image(image).one(&Request::repository("a"));
+    let replies = line.ends("candidate").tool_replies();
+    assert!(replies[1..9].iter().all(|reply| reply.starts_with("error: ")) && replies[9] == "exit=0\n", "{replies:?}");
+}

@@ -1,6 +1,5 @@
 //! `pier-bridge qualify`: real probes of every promise, each from both sides, so that a broken probe cannot pass.
 
-mod guard;
 mod sandbox;
 
 use std::process::ExitCode;
@@ -16,11 +15,7 @@ use crate::sandbox::Engine;
 use crate::serve::write_line;
 
 pub async fn run(engine: Arc<Engine>) -> Result<ExitCode> {
-    let probed = async {
-        let effective = sandbox::probe(&engine).await?;
-        guard::probe().await.map(|()| effective)
-    };
-    let probed = probed.await;
+    let probed = sandbox::probe(&engine).await;
     engine.close(Duration::from_secs(20)).await;
     let effective = probed.map_err(|error| error.context(Failed))?;
     write_line(&json!({

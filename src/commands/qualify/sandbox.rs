@@ -10,7 +10,7 @@ use serde_json::json;
 use super::conclude;
 use crate::clock::Clock;
 use crate::contract::{Effective, Stop};
-use crate::frames::{GUEST, Program, Ran, Request};
+use crate::frames::{GUEST, Program, Run};
 use crate::sandbox::{self, Engine, Parcel, Sandbox};
 
 const CGROUPS: &str = "enable the cgroup controller that `docker info` warns about; for a rootless engine, delegate it";
@@ -30,7 +30,7 @@ pub async fn probe(engine: &Arc<Engine>) -> Result<Effective> {
     let removal = sandbox.remove().await;
     let seen = (before, removal, engine.own_containers().await?);
     conclude("teardown", seen == (1, Ok(()), 0), seen, "the engine cannot remove containers; see its log")?;
-    Ok(sandbox::effective(&observed))
+    Ok(sandbox::effective(&observed, &request.places()))
 }
 
 async fn network(sandbox: &Sandbox) -> Result<()> {
@@ -80,10 +80,10 @@ async fn limits(sandbox: &Sandbox) -> Result<()> {
 
 async fn run(sandbox: &Sandbox, program: &str, argument: &str) -> Result<String> {
     let argv = Program::Argv([GUEST, program, argument].map(String::from).into());
-    let ran = sandbox.demand::<Ran>(Request::Run { program: argv, timeout: Duration::from_secs(20), keep: 200 }).await;
+    let ran = sandbox.demand(Run::new(argv, Duration::from_secs(20), 200)).await;
     Ok(String::from_utf8_lossy(&ran.map_err(|loss| failed(program, loss.into()))?.output.head).into_owned())
 }
 
 fn failed(probe: &str, stop: Stop) -> anyhow::Error {
-    anyhow!("the {probe} probe: {}", stop.into_outcome(false).failure().unwrap_or_default().1)
+    anyhow!("the {probe} probe: {}", stop.into_outcome().failure().unwrap_or_default().1)
 }

@@ -83,7 +83,10 @@ enum Content<'a> {
     Binary { base64: String },
 }
 
-pub fn run(arguments: &Arguments, routes: &Routes) -> Result<ExitCode> {
+pub fn run(arguments: &Arguments, routes: &Routes, image: Option<&str>) -> Result<ExitCode> {
+    if image.is_some() {
+        log::warn!("--image has no effect on seal; pass it after the pipe");
+    }
     let model_route = pick_route(arguments, routes)?;
     let task = read_task(arguments)?;
     let mut files = directory::read(&arguments.repo).with_context(|| arguments.repo.display().to_string())?;

@@ -20,7 +20,7 @@ use tokio::sync::{SetOnce, mpsc};
 
 use self::history::History;
 use super::{Api, Model, Reply};
-use crate::contract::{GaveUp, Stop};
+use crate::contract::{GaveUp, OurFailure, Stop};
 
 /// Room for a request's headers and chunk marks.
 const HEAD_BYTES: usize = 128 << 10;
@@ -106,7 +106,7 @@ impl Relay<'_> {
             (Ok(response), _) => response,
             // Once the route has worked, a refused request is of the agent's making, and must not be a way to turn
             // its failure into ours. It cost nothing, and it counts as a turn.
-            (Err(Stop::Fault(..)), Some((status, body))) if seen.success => {
+            (Err(Stop::Ours(OurFailure::Fault(..))), Some((status, body))) if seen.success => {
                 return Ok(reply(status, "application/json", body));
             }
             (Err(stop), _) => return Err(stop),

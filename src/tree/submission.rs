@@ -6,20 +6,22 @@ use bytes::Bytes;
 
 use super::patch::write_change;
 use crate::contract::CandidateCause::{AggregateArtifactLimit, OversizedArtifact, Traversal};
+use crate::contract::RejectionCause::PackageTooLarge;
 use crate::contract::{
-    Artifacts, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref, SafePath, Stop, Tree, tree_digest,
+    AgentKind, Artifacts, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, ModelFailure, Outcome, Ref,
+    Rejection, Request, SafePath, Stop, Tree, tree_digest,
 };
 
 /// Kept free for the four JSON artifacts that every result has, at their smallest.
-pub(super) const RESERVED_BYTES: usize = 64_000;
-pub(super) const RESERVED_ARTIFACTS: usize = 4;
+pub const RESERVED_BYTES: usize = 64_000;
+pub const RESERVED_ARTIFACTS: usize = 4;
 
 /// New text by path; `None` for a deleted file.
 #[derive(Default)]
 pub struct Submission(pub BTreeMap<SafePath, Option<String>>);
 
 impl Submission {
-    pub(super) fn patch(&self, baseline: &Tree) -> String {
+    pub fn patch(&self, baseline: &Tree) -> String {
         let mut patch = String::new();
         for (path, new) in &self.0 {
             write_change(&mut patch, path, baseline.get(path).map(|old| &old[..]), new.as_deref());
@@ -28,7 +30,7 @@ impl Submission {
     }
 
     /// The outcome and the artifacts that only a candidate has, if they fit the limits.
-    pub(super) fn to_candidate(
+    pub fn to_candidate(
         &self,
         baseline: &Tree,
         patch: &str,
@@ -77,5 +79,21 @@ impl Submission {
             baseline_tree_digest: tree_digest(baseline),
         };
         Ok((outcome, artifacts))
+    }
+}
+
+/// A bound result returns every file, so a package can be too large before the agent has changed anything.
+pub fn check_bound_package(request: &Request) -> Result<(), Rejection> {
+    if !request.rules.returns_every_file {
+        return Ok(());
+    }
+    let mut least = Submission::default();
+    let output = matches!(request.agent.kind, AgentKind::Completion { .. }).then_some("x");
+    least.0.extend(output.map(|output| (SafePath::new("output").expect("a constant"), Some(output.to_owned()))));
+    match least.to_candidate(&request.package.repository, "", true, output) {
+        Err(Stop::Model(ModelFailure::Offence(_, why))) => {
+            Err(PackageTooLarge.because(format!("package: a bound result returns every file, and {why}")))
+        }
+        _ => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::contract::{AgentKind, Request};
+use crate::contract::{AgentKind, Request, TreeRules};
 
 const CACHES: [&str; 2] = ["__pycache__", ".pytest_cache"];
 
@@ -15,7 +15,8 @@ impl<'a> Ignored<'a> {
     pub fn new(request: &'a Request) -> Self {
         let files = request.package.repository.iter().filter(|(path, _)| path.base_name() == ".gitignore");
         // The `completion` agent's one new file is its answer, whatever a pattern says of `output`.
-        let apply = request.exchange.is_none() && !matches!(request.agent.kind, AgentKind::Completion { .. });
+        let apply =
+            request.rules.tree != TreeRules::Strict && !matches!(request.agent.kind, AgentKind::Completion { .. });
         let rules = files.filter(|_| apply).filter_map(|(path, content)| {
             let mut rules = GitignoreBuilder::new(".");
             for line in String::from_utf8_lossy(content).trim_start_matches('\u{feff}').lines() {

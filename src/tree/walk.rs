@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use bytes::Bytes;
 
 use super::ignored::Ignored;
+use super::submission::Submission;
 use crate::contract::CandidateCause::{self, *};
 use crate::contract::{MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, Package, Request, SafePath, Stop, as_text};
-use crate::evidence::{Files, Submission};
 use crate::frames::{self, Entry, Listing};
 use crate::sandbox::{Loss, Sandbox};
 
@@ -23,7 +23,7 @@ pub struct Capture {
     /// The changes that could be read and put into a patch.
     pub submission: Submission,
     pub offence: Option<Stop>,
-    pub rejected: Files,
+    pub rejected: BTreeMap<SafePath, Vec<u8>>,
     pub left_out: Vec<String>,
 }
 
@@ -33,7 +33,7 @@ pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss>
     while !walk.unlisted.is_empty() {
         let directories = std::mem::take(&mut walk.unlisted);
         let names = directories.iter().map(|directory| directory.path.clone()).collect();
-        let listings: Option<Vec<Listing>> = sandbox.demand(frames::Request::List(names)).await?;
+        let listings: Option<Vec<Listing>> = sandbox.demand(frames::List(names)).await?;
         match listings.filter(|listings| listings.len() == directories.len()) {
             Some(listings) => {
                 directories.iter().zip(listings).for_each(|(directory, listing)| walk.visit(directory, listing))
@@ -47,7 +47,7 @@ pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss>
     let mut contents = Vec::new();
     for batch in walk.batches() {
         let names = batch.iter().map(|path| path.to_string()).collect();
-        let fetched: Vec<Option<Bytes>> = sandbox.demand(frames::Request::Fetch(names)).await?;
+        let fetched: Vec<Option<Bytes>> = sandbox.demand(frames::Fetch(names)).await?;
         contents.extend(batch.into_iter().zip(fetched.into_iter().chain(std::iter::repeat(None))));
     }
     Ok(walk.finish(contents, &request.agent.writable_prefixes))

@@ -1,0 +1,1 @@
+//! Interrupted trials go on from their journal.

@@ -1,0 +1,58 @@
+//! What earlier releases stored. `fixtures/formats` is never regenerated.
+#![cfg(target_arch = "x86_64")]
+
+use crate::support::*;
+
+#[test]
+fn what_the_first_release_stored_still_resumes_and_replays() {
+    need!(docker::engine());
+    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
+    let copy = tempfile::tempdir().unwrap();
+    write_files(copy.path(), &stored);
+    let bridge = |option, path| {
+        Bridge::offline().path("--routes", copy.path().join("routes.toml")).path(option, copy.path().join(path))
+    };
+    let (request, line) = (&stored["request.jsonl"], "out/task-a-w0/trial-result.json");
+    let resumed = bridge("--output-dir", "out").feed(request.clone());
+    assert_eq!(resumed.stdout.as_bytes(), stored[line]);
+    assert!(copy.path().join("out/task-a-w0/artifacts/output").exists(), "what follows from the line is restored");
+    assert_eq!(bridge("--replay", line).feed(request.clone()).lines[0]["outcome"], resumed.lines[0]["outcome"]);
+    // The ledger's $0.001 is what takes the next call over this cap.
+    let next = String::from_utf8_lossy(request).replace("task:a:w0", "task:a:w1");
+    let capped = bridge("--output-dir", "out").env("OPENROUTER_API_KEY", KEY).args(["--max-cost", "0.004"]).feed(next);
+    assert!(capped.lines[0].ends("run_budget").detail().contains("$0.003 left"));
+}
+
+#[test]
+fn the_first_releases_repository_trials_are_not_run_again_and_replay_to_the_same_end() {
+    need!(docker::engine());
+    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
+    let copy = tempfile::tempdir().unwrap();
+    write_files(copy.path(), &stored);
+    docker::try_docker(&["load"], &stored["repository/image.tar"]).unwrap();
+    let bridge = |option, path| {
+        let bridge = Bridge::offline().path("--routes", copy.path().join("routes.toml")).args(["--keep-order"]);
+        bridge.image("pier-test-format:1").path(option, copy.path().join(path))
+    };
+    let requests = &stored["repository/requests.jsonl"];
+    let subjects = ["edit", "bound", "talk", "limited", "costly", "command"];
+    let lines = subjects.map(|subject| stored[&format!("repository/out/{subject}-a-w0/trial-result.json")].clone());
+    let recorded = lines.each_ref().map(|line| serde_json::from_slice::<Value>(line).unwrap());
+
+    // With no key, only the one cell that has no verdict is refused.
+    let resumed = bridge("--output-dir", "repository/out").feed(requests.clone());
+    for (index, subject) in subjects.into_iter().enumerate() {
+        match subject {
+            "limited" => assert_eq!(resumed.lines[index].ending(), "missing_api_key"),
+            _ => assert_eq!(resumed.lines[index].0, recorded[index]),
+        }
+    }
+
+    write_files(copy.path(), [("recording", lines.concat())]);
+    let replayed = bridge("--replay", "recording").feed(requests.clone());
+    assert_eq!(replayed.lines.len(), recorded.len());
+    for (line, recorded) in replayed.lines.iter().zip(recorded.map(Line)) {
+        assert_eq!(line.ends(recorded.ending())["outcome"]["patch_ref"], recorded["outcome"]["patch_ref"]);
+        assert_eq!(line["usage"]["requests"], recorded["usage"]["requests"], "{}", line.subject());
+    }
+}

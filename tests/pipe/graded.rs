@@ -1,0 +1,1 @@
+//! Repositories in place, and their verifiers.

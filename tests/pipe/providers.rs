@@ -1,0 +1,1 @@
+//! Route kinds, resending and money.

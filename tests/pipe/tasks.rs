@@ -1,0 +1,1 @@
+//! `seal` on published task formats.
