@@ -12,6 +12,8 @@ from wire import package_digest
 
 ROOT = Path(__file__).resolve().parents[2]
 DEMO = ROOT / "fixtures/demo"
+# Only a hang takes this long.
+WAIT_S = 120
 LIMITS = {"cpu": 1, "memory_mb": 128, "pids": 64, "timeout_s": 300, "storage_mb": 32}
 ROOMY_LIMITS = {"cpu": 1, "memory_mb": 1536, "pids": 128, "timeout_s": 900, "storage_mb": 512}
 
@@ -25,15 +27,15 @@ def need_module(name):
     need(importlib.util.find_spec(name), f"the {name} package, which the dev group installs on Python 3.12 and later")
 
 
-def succeeds(*argv):
+def succeeds(*argv, **settings):
     try:
-        return subprocess.run(argv, capture_output=True).returncode == 0
+        return subprocess.run(argv, capture_output=True, timeout=WAIT_S, **settings).returncode == 0
     except FileNotFoundError:
         return False
 
 
 def output(*argv, **settings):
-    ran = subprocess.run(argv, capture_output=True, text=True, **{"input": "", **settings})
+    ran = subprocess.run(argv, capture_output=True, text=True, **{"input": "", "timeout": 1800, **settings})
     assert ran.returncode == 0, ran.stdout + ran.stderr
     return ran.stdout
 

@@ -1,6 +1,7 @@
 """`Bridge` and `run`."""
 
 import json
+import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 import pier_bridge
 import wire
 from scripted import COST, answer
-from support import ROOT, output, request, verdict
+from support import ROOT, WAIT_S, output, request, verdict
 
 
 def test_the_module_needs_only_the_standard_library():
@@ -20,7 +21,7 @@ def test_the_module_needs_only_the_standard_library():
 
 def test_rejections_reach_the_thread_that_asked():
     with pier_bridge.Bridge() as bridge, ThreadPoolExecutor(16) as pool:
-        answers = list(pool.map(lambda n: bridge.submit({f"field_{n}": 1}).result(), range(500)))
+        answers = list(pool.map(lambda n: bridge.submit({f"field_{n}": 1}).result(WAIT_S), range(500)))
     assert all(f"`field_{n}`" in line["outcome"]["detail"] for n, line in enumerate(answers))
 
 
@@ -31,7 +32,7 @@ def test_answers_stay_matched_across_cancel_lines_and_repeated_cells(engine, mod
         bridge.cancel("a:b:w0")
         invalid = bridge.submit(request(model, "a:b:w1", free.task, verify=True))
         valid, repeated = (bridge.submit(request(model, "a:b:w1", free.task)) for _ in range(2))
-        verdicts = [verdict(future.result()) for future in (cancelled, invalid, valid, repeated)]
+        verdicts = [verdict(future.result(WAIT_S)) for future in (cancelled, invalid, valid, repeated)]
     assert verdicts == ["cancelled", "invalid_request", "candidate", "duplicate_cell"]
 
 
@@ -41,7 +42,7 @@ def test_what_cannot_be_sent_raises_and_shifts_no_answer():
             bridge.submit({"package": {"instruction.md": b"bytes"}})
         with pytest.raises(ValueError, match=r"Bridge\.cancel"):
             bridge.submit({"cancel": "a:b:w0"})
-        assert bridge.submit({"cell_id": ["not", "text"]}).result()["line"] == 1
+        assert bridge.submit({"cell_id": ["not", "text"]}).result(WAIT_S)["line"] == 1
 
 
 def test_close_still_delivers_the_result_of_a_running_trial(engine, model):
@@ -57,7 +58,7 @@ def test_close_still_delivers_the_result_of_a_running_trial(engine, model):
 def test_a_bridge_that_cannot_start_raises_with_its_stderr(tmp_path, caplog):
     options, message = ["--routes", tmp_path / "missing.toml"], r"status 2.*missing\.toml"
     with pier_bridge.Bridge(options) as bridge, pytest.raises(pier_bridge.BridgeError, match=message):
-        bridge.submit({"package": "larger than a pipe " * 100_000}).result()
+        bridge.submit({"package": "larger than a pipe " * 100_000}).result(WAIT_S)
     assert "missing.toml" in caplog.text
     with pytest.raises(pier_bridge.BridgeError, match=message):
         list(pier_bridge.run([{}] * 100_000, options))
@@ -102,14 +103,56 @@ def test_closing_the_iterator_cancels_what_runs(engine, model, tmp_path):
     assert verdict(json.loads((tmp_path / "out/a-b-w0/trial-result.json").read_text())) == "cancelled"
 
 
-def test_a_killed_caller_leaves_no_trial_running(engine, model, tmp_path):
+FORKING_FEEDER = """
+import multiprocessing, sys, pier_bridge
+from concurrent.futures import ProcessPoolExecutor
+
+with ProcessPoolExecutor(2, multiprocessing.get_context("fork")) as pool:
+    def requests():
+        for number in range(3):
+            yield pool.submit(dict, number=number).result()
+
+    print(len(list(pier_bridge.run(requests()))))
+"""
+
+
+def test_run_ends_when_the_caller_forks_while_it_feeds():
+    assert output(sys.executable, "-c", FORKING_FEEDER, timeout=WAIT_S) == "3\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_fork_can_neither_use_nor_end_its_parents_bridge():
+    def in_the_fork():
+        with pytest.raises(RuntimeError, match="before a fork"):
+            bridge.submit({})
+        bridge.close()
+
+    with pier_bridge.Bridge() as bridge:
+        fork = multiprocessing.get_context("fork").Process(target=in_the_fork, daemon=True)
+        fork.start()
+        fork.join(WAIT_S)
+        assert fork.exitcode == 0
+        assert bridge.submit({}).result(WAIT_S)["line"] == 1
+
+
+CALLER_WITH_A_FORK = """
+import json, os, sys, pier_bridge
+
+bridge = pier_bridge.Bridge(sys.argv[2:])
+if os.fork() == 0:
+    # Outlives the caller, until the test closes stdin.
+    os._exit(len(os.read(0, 1)))
+bridge.submit(json.loads(sys.argv[1])).result()
+"""
+
+
+def test_a_killed_caller_leaves_no_trial_running_though_its_fork_lives(engine, model, tmp_path):
     script = model.script(answer(), held=True)
-    program = "import sys, pier_bridge; list(pier_bridge.run([sys.argv[1]], sys.argv[2:]))"
     options = [*model.options, "--output-dir", tmp_path / "out"]
     line = json.dumps(request(model, "a:b:w0", script.task))
-    with subprocess.Popen([sys.executable, "-c", program, line, *options]) as caller:
+    with subprocess.Popen([sys.executable, "-c", CALLER_WITH_A_FORK, line, *options], stdin=subprocess.PIPE) as caller:
         script.await_call()
         caller.kill()
-    # The bridge holds this lock for as long as it lives.
-    output("flock", "--timeout", "60", tmp_path / "out/pier-bridge.json", "true")
+        # The bridge holds this lock for as long as it lives.
+        output("flock", "--timeout", "60", tmp_path / "out/pier-bridge.json", "true")
     assert verdict(json.loads((tmp_path / "out/a-b-w0/trial-result.json").read_text())) == "cancelled"

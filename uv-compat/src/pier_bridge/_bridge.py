@@ -30,8 +30,15 @@ class Bridge:
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def error(self) -> BridgeError | None:
+        """How the child ended, once it has. Nothing is sent after that."""
+        return BridgeError(*self._ending) if self._ending else None
+
     def submit(self, request: Mapping[str, Any]) -> Future[Json]:
         """The future gives the result line or the rejection, and raises `BridgeError` if the child ends first."""
+        if self._process.inherited:
+            raise RuntimeError("this Bridge was started before a fork; use it in that process, or start another here")
         if request.keys() == {"cancel"}:
             raise ValueError("a cancel gets no answer; send it with Bridge.cancel")
         line, cell = encode(request), request.get("cell_id")
@@ -40,8 +47,8 @@ class Bridge:
         # Rules out `Future.cancel`, which would drop the result and not stop the spending.
         future.set_running_or_notify_cancel()
         with self._lock:
-            if self._ending:
-                future.set_exception(BridgeError(*self._ending))
+            if error := self.error:
+                future.set_exception(error)
             else:
                 number = self._send(line)
                 self._cell_of_line[number] = cell

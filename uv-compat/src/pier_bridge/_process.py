@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, cast
@@ -48,30 +49,47 @@ def binary() -> str:
 
 def identity(options: Options = ()) -> Json:
     """The `BridgeIdentity` of a bridge with these options."""
-    ran = subprocess.run([*_command(options), "identity"], stdin=subprocess.DEVNULL, capture_output=True)
-    if ran.returncode != 0:
-        raise BridgeError(ran.returncode, ran.stderr.decode(errors="replace").strip())
-    return cast(Json, json.loads(ran.stdout))
+    return ask(options, "identity")
+
+
+def ask(options: Options, subcommand: str, lines: Iterable[bytes] = ()) -> Json:
+    """The one line that a subcommand prints."""
+    process = Process([*arguments(options), subcommand], log_stderr=False)
+    try:
+        process.feed(lines)
+        answers = list(process.answers())
+        status, stderr = process.wait()
+    finally:
+        process.stop()
+    if not answers:
+        raise BridgeError(status, stderr)
+    return answers[0]
 
 
 def encode(message: Mapping[str, Any]) -> bytes:
     return json.dumps(dict(message), separators=(",", ":"), allow_nan=False).encode() + b"\n"
 
 
-def _command(options: Options) -> list[str]:
+def arguments(options: Options) -> list[str]:
     if isinstance(options, str):
         raise TypeError(f"options is a list of arguments, such as ['--jobs', '4'], not the string {options!r}")
-    return [binary(), *(os.fspath(option) for option in options)]
+    return [os.fspath(option) for option in options]
 
 
 class Process:
     """One child. One thread may be in `feed` while another is in `answers`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, *, log_stderr: bool = True) -> None:
+        command = [binary(), *arguments(options)]
         pipe = subprocess.PIPE
-        # In its own session, Ctrl-C is the caller's to handle. If the caller dies, the bridge sees stdout close.
-        self._child = subprocess.Popen(_command(options), stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        with _no_fork:
+            # In its own session, Ctrl-C is the caller's to handle. If the caller dies, the bridge sees stdout close.
+            self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+            _processes.add(self)
         self.pid = self._child.pid
+        self.inherited = False
+        """True in a fork of the process that started the child."""
+        self._log_stderr = log_stderr
         self._stderr: deque[str] = deque(maxlen=_STDERR_LINES_KEPT)
         self._drainer = threading.Thread(target=self._drain_stderr, name=f"{_NAME} stderr", daemon=True)
         self._drainer.start()
@@ -110,9 +128,33 @@ class Process:
             self._child.kill()
             self._child.wait()
 
+    def disown(self) -> None:
+        """Run in a fork. Its copies of the pipes would hide the end of the input, and the caller's death."""
+        self.inherited = True
+        # Popen neither signals nor waits for a child that has a status.
+        self._child.returncode = 0
+        with open(os.devnull, "r+b") as nothing:
+            for pipe in (self._child.stdin, self._child.stdout, self._child.stderr):
+                # Not closed: that would flush half a line, or wait for a lock whose thread the fork does not have.
+                if pipe and not pipe.closed:
+                    os.dup2(nothing.fileno(), pipe.fileno(), inheritable=False)
+
     def _drain_stderr(self) -> None:
         with cast(IO[bytes], self._child.stderr) as stderr:
             for line in stderr:
                 text = line.decode(errors="replace").rstrip()
                 self._stderr.append(text)
-                _log.warning("%s", text)
+                if self._log_stderr:
+                    _log.warning("%s", text)
+
+
+def _disown_all() -> None:
+    _no_fork.release()
+    for process in _processes:
+        process.disown()
+
+
+_processes: weakref.WeakSet[Process] = weakref.WeakSet()
+# Held while a child's pipes exist but are not yet listed.
+_no_fork = threading.Lock()
+os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_disown_all)
