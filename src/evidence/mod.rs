@@ -3,6 +3,7 @@
 
 mod artifacts;
 mod atif;
+mod call;
 mod cut;
 mod ledger;
 mod store;
@@ -11,6 +12,7 @@ mod viewer;
 
 pub use artifacts::{Files, Report, assemble};
 pub use atif::*;
+pub use call::*;
 pub use ledger::*;
 pub use store::*;
 pub use trajectory::*;

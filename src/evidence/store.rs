@@ -72,7 +72,7 @@ impl Store {
     }
 
     pub fn spent_before(&self) -> Decimal {
-        self.ledger.spent_before
+        self.ledger.spend().total()
     }
 
     /// Set once a write has failed. No new trial may start after that.

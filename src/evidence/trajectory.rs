@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Attempt;
+use super::call::{Answer, Call, Tokens};
 use super::cut::{Cut, json_to_fit};
 use crate::contract::{Fault, Outcome, Ref, Usage};
 
@@ -40,65 +41,6 @@ impl Recording {
         }
         Err(format!("its format is {:?}, and this bridge reads {FORMAT}", recording.format))
     }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Call {
-    pub request_digest: Ref,
-    pub generation_id: Option<String>,
-    #[serde(flatten)]
-    pub answer: Answer,
-    /// It arrived after the agent had been stopped, and counts only for its cost.
-    #[serde(default)]
-    pub late: bool,
-    #[serde(flatten)]
-    pub tokens: Tokens,
-    /// Exact, so a string.
-    pub cost_usd: Option<Decimal>,
-    /// The index of the assistant message that it became.
-    pub message: Option<usize>,
-}
-
-impl Call {
-    /// A call that has not been judged yet.
-    pub fn new(request_digest: Ref, answer: Answer) -> Self {
-        let tokens = Tokens::default();
-        Self { request_digest, generation_id: None, answer, late: false, tokens, cost_usd: None, message: None }
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case")]
-pub enum Answer {
-    Http {
-        status: u16,
-        body: String,
-    },
-    /// Over `max_response_bytes`. Only what says its cost and why it ended is kept.
-    Oversized {
-        outline: Value,
-    },
-    /// No connection was made, so nothing was billed.
-    Unreachable {
-        why: String,
-    },
-    /// The call was sent, and no whole response came.
-    Broken {
-        fault: Fault,
-        why: String,
-    },
-    /// The guard did not send it.
-    Refused {
-        fault: Fault,
-        why: String,
-    },
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Tokens {
-    pub prompt_tokens: Option<u64>,
-    pub completion_tokens: Option<u64>,
-    pub cached_tokens: Option<u64>,
 }
 
 /// What the trajectory adds to `result.json`.

@@ -145,7 +145,7 @@ impl Model {
             why: "the trial was cancelled during the call".into(),
         });
         let late = abandoned();
-        let call = Call { generation_id: generation_id.into_inner(), late, ..Call::new(digest, answer) };
+        let call = Call { generation_id: generation_id.into_inner(), late, ..Call::new(0, digest, answer) };
         let reply = self.conclude(api, call, worst_case, reservations);
 
         let cost = self.record.trajectory().responses[reply.call].cost_usd;
@@ -177,7 +177,7 @@ impl Model {
     }
 
     fn refuse(&self, api: Api, digest: Ref, fault: Fault, why: String) -> Reply {
-        self.conclude(api, Call::new(digest, Answer::Refused { fault, why }), Decimal::ZERO, Vec::new())
+        self.conclude(api, Call::new(0, digest, Answer::Refused { fault, why }), Decimal::ZERO, Vec::new())
     }
 
     /// Judges an answer, charges for it and records it.
