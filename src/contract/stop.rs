@@ -36,7 +36,7 @@ pub enum OurFailure {
     Exception(&'static str, String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum GaveUp {
     TurnLimit,
@@ -47,6 +47,10 @@ pub enum GaveUp {
     OutputTokenLimit,
     ConversationLimit,
     RequestLimit,
+    /// A reply was over `max_response_bytes`.
+    OutputSizeLimit,
+    /// The provider's filter stopped the conversation that the model had made.
+    ContentFilter,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,6 +65,14 @@ pub enum Fault {
     ResponseLimit,
     RouteClosed,
     RunBudget,
+    /// `max_cost_usd` ran out, though not through the model's answers.
+    TrialBudget,
+    /// One of OpenRouter's plugins touched a call.
+    ProviderPlugin,
+    /// Under `--halt`, in place of `RunBudget`.
+    BudgetExhausted,
+    /// Under `--halt`, a call's cost was unknown or above its worst case.
+    BillingUncertain,
     SandboxFailure,
     /// The verifier gives no reward on the untouched task either.
     VerifierFailure,
@@ -97,8 +109,21 @@ impl From<OurFailure> for Stop {
 }
 
 const TOO_LATE: &str = "limits.timeout_s ran out";
+const GAVE_UP: &str = "agent stopped without submitting: ";
+const LOOP_STOPPED: &str = "agent loop stopped: ";
 
 impl Stop {
+    /// Reads an outcome's `detail` back, if that is of a `GaveUp` or a `Fault`.
+    pub fn from_detail(detail: &str) -> Option<Self> {
+        if let Some(reason) = detail.strip_prefix(GAVE_UP) {
+            let reason: GaveUp = serde_json::from_value(reason.into()).ok()?;
+            return Some(reason.into());
+        }
+        let (fault, words) = detail.strip_prefix(LOOP_STOPPED)?.split_once(": ")?;
+        let fault: Fault = serde_json::from_value(fault.into()).ok()?;
+        Some(fault.because(words))
+    }
+
     pub fn into_outcome(self) -> Outcome {
         match self {
             Self::Model(failure) => failure.into_outcome(),
@@ -110,9 +135,7 @@ impl Stop {
 impl ModelFailure {
     pub fn into_outcome(self) -> Outcome {
         let (cause, detail) = match self {
-            Self::GaveUp(reason) => {
-                (CandidateCause::NoSubmission, format!("agent stopped without submitting: {}", wire_name(&reason)))
-            }
+            Self::GaveUp(reason) => (CandidateCause::NoSubmission, format!("{GAVE_UP}{}", wire_name(&reason))),
             Self::Deadline => (CandidateCause::AgentDeadline, TOO_LATE.into()),
             Self::Offence(cause, detail) => (cause, detail),
         };
@@ -124,9 +147,7 @@ impl OurFailure {
     pub fn into_outcome(self) -> Outcome {
         use InfrastructureCause::{Cancelled, ContainerStart, Enforcement, HarnessDeadline, UnexpectedException};
         let (cause, detail, exception_type) = match self {
-            Self::Fault(fault, words) => {
-                (Enforcement, format!("agent loop stopped: {}: {words}", wire_name(&fault)), None)
-            }
+            Self::Fault(fault, words) => (Enforcement, format!("{LOOP_STOPPED}{}: {words}", wire_name(&fault)), None),
             Self::ContainerStart(detail) => (ContainerStart, detail, None),
             Self::Cancelled => (Cancelled, "the trial was cancelled".into(), None),
             Self::Deadline => (HarnessDeadline, TOO_LATE.into(), None),

@@ -1,258 +1,258 @@
 //! Judges a provider's answer, failing closed. No I/O: a replayed answer goes through the same code.
 
-use rust_decimal::Decimal;
-use serde_json::{Value, json};
+use std::fmt::Display;
+use std::sync::OnceLock;
 
-use super::api::{Api, is_listed};
-use super::budget::usd;
-use super::routes::{Kind, Route};
-use crate::contract::Fault::{self, ProviderError, ProviderIdentity, ProviderResponse, ProviderUsage, UnexpectedField};
-use crate::contract::{GaveUp, Stop};
+use rust_decimal::Decimal;
+use serde_json::Value;
+
+use super::api::Api;
+use super::errors::{ProviderError, Trouble};
+use super::known_keys;
+use super::outgoing::Release;
+use super::response::{Finish, Malformed, Outline, Response, Usage};
+use super::route::Route;
+use crate::chat::Message;
+use crate::contract::{Fault, GaveUp, Stop};
 use crate::evidence::{Answer, Tokens};
 
-const CHOICE_KEYS: &str = "index message finish_reason native_finish_reason logprobs error";
-const MESSAGE_KEYS: &str =
-    "role content refusal reasoning reasoning_details tool_calls annotations images audio name model";
-const TOOL_CALL_KEYS: &str = "id type index function";
-/// How OpenRouter, the providers behind it, vLLM and llama.cpp word a prompt that is too long.
-const OVERFLOW_PHRASES: [&str; 7] = [
-    "maximum context length",
-    "context size",
-    "context window",
-    "prompt is too long",
-    "input is too long",
-    "exceeded model token limit",
-    "input token count",
-];
-/// How llama.cpp words output of the model's that it cannot parse.
-const UNPARSABLE_OUTPUT: &str = "Failed to parse input at pos";
+pub struct Guard<'a> {
+    pub route: &'a Route,
+    pub api: Api,
+    /// The first model name that came back, on a route that is no router.
+    pub model: &'a OnceLock<String>,
+    pub release: Release,
+}
 
 pub struct Verdict {
+    pub bill: Bill,
+    pub ruling: Result<Accepted, Failure>,
+}
+
+/// A provider bills for malformed replies too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bill {
     pub tokens: Tokens,
     /// `None` when it is not known.
     pub cost: Option<Decimal>,
-    pub response: Result<Value, Stop>,
+    pub is_computed: bool,
 }
 
-pub fn judge(api: Api, route: &Route, answer: &Answer) -> Verdict {
-    let (free, body, response) = match answer {
-        Answer::Unreachable { why } => (
-            true,
-            Value::Null,
-            Err(Fault::TransportFailure.because(format!("cannot connect to {}: {why}", route.endpoint))),
-        ),
-        Answer::Refused { fault, why } => (true, Value::Null, Err(fault.because(why))),
-        Answer::Broken { fault, why } => (false, Value::Null, Err(fault.because(why))),
-        Answer::Oversized { outline } if was_cut_off(outline) => {
-            (false, outline.clone(), Err(GaveUp::OutputTokenLimit.into()))
+pub struct Accepted {
+    pub message: Message,
+    pub finish: Finish,
+    pub json: Value,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub trouble: Trouble,
+    /// What it is called, unless it is the model's.
+    pub fault: Fault,
+    pub words: String,
+}
+
+/// What decides whose failure a trouble is.
+#[derive(Clone, Copy)]
+pub struct Standing {
+    pub has_answered: bool,
+    /// The rules of an unbound trial.
+    pub forgives: bool,
+}
+
+impl Failure {
+    fn new(trouble: Trouble, fault: Fault, words: impl Display) -> Self {
+        Self { trouble, fault, words: words.to_string() }
+    }
+
+    /// Until the model has answered, the prompt is all the task's.
+    pub fn stop(&self, Standing { has_answered, forgives }: Standing) -> Stop {
+        match self.trouble {
+            Trouble::Overflow if has_answered || !forgives => GaveUp::ConversationLimit.into(),
+            Trouble::Overflow => self.fault.because(format!("the first call overflows the context: {}", self.words)),
+            Trouble::Filter if has_answered && forgives => GaveUp::ContentFilter.into(),
+            Trouble::LongReply if forgives => GaveUp::OutputSizeLimit.into(),
+            Trouble::BadToolCall => GaveUp::InvalidToolCall.into(),
+            Trouble::TokenCap => GaveUp::OutputTokenLimit.into(),
+            _ => self.fault.because(&self.words),
         }
-        Answer::Oversized { outline } => {
-            (false, outline.clone(), Err(Fault::ResponseLimit.because("the response is over agent.max_response_bytes")))
+    }
+
+    /// Every later call would fail too, or be billed for nothing.
+    pub fn closes_the_route(&self) -> bool {
+        matches!(self.trouble, Trouble::BadKey | Trouble::NoCredit | Trouble::Untrusted)
+    }
+}
+
+impl Guard<'_> {
+    pub fn judge(&self, answer: &Answer) -> Verdict {
+        let failed =
+            |bill, trouble, fault, words: &str| Verdict { bill, ruling: Err(Failure::new(trouble, fault, words)) };
+        match answer {
+            Answer::Http { status, body } => self.judge_response(*status, body),
+            Answer::Unreachable { why } => {
+                let words = format!("cannot connect to {}: {why}", self.route.endpoint);
+                failed(self.no_bill(), Trouble::Transient, Fault::TransportFailure, &words)
+            }
+            Answer::Refused { fault, why } => failed(self.no_bill(), Trouble::Other, *fault, why),
+            Answer::Broken { fault, why } => failed(self.bill(&Usage::default()), Trouble::Transient, *fault, why),
+            Answer::Oversized { outline } => {
+                let outline = Outline::read(self.api, outline);
+                let trouble = match outline.finish {
+                    Finish::TokenCap => Trouble::TokenCap,
+                    _ if outline.is_reply_too_long => Trouble::LongReply,
+                    _ => Trouble::Other,
+                };
+                let words = "the response is over agent.max_response_bytes";
+                failed(self.bill(&outline.usage), trouble, Fault::ResponseLimit, words)
+            }
         }
-        Answer::Http { status, body: text } => {
-            let body = parse(text);
-            let response = if *status == 200 { Ok(()) } else { Err(refusal(route, *status, &body, text)) };
-            // No tokens were made, unless the request timed out on the way.
-            ((400..500).contains(status) && *status != 408, body, response)
-        }
-    };
-    // The cost comes first: the provider bills for malformed replies too.
-    let (tokens, cost) = (tokens(api, &body["usage"]), cost(&body["usage"]));
-    let response = response.and_then(|()| check(api, route, &body, &tokens, cost)).map(|()| body);
-    let (tokens, cost) = match cost {
-        None if free => {
-            (Tokens { prompt_tokens: Some(0), completion_tokens: Some(0), cached_tokens: Some(0) }, Some(Decimal::ZERO))
-        }
-        _ => (tokens, cost),
-    };
-    Verdict { tokens, cost: cost.filter(|_| route.kind == Kind::OpenRouter), response }
-}
+    }
 
-/// What `judge` needs of a response that is too large to keep.
-pub fn outline(text: &str) -> Value {
-    let body = parse(text);
-    let choice = &body["choices"][0];
-    let usage = Some(&body["usage"]).filter(|usage| usage.to_string().len() < 4096);
-    let reason = |key: &str| choice[key].as_str().filter(|reason| reason.len() < 100);
-    json!({"usage": usage, "finish_reason": reason("finish_reason"), "native_finish_reason": reason("native_finish_reason")})
-}
-
-/// Arguments that the token cap cut off come with `finish_reason: "tool_calls"`; only the native reason tells.
-pub fn was_cut_off(choice: &Value) -> bool {
-    let is_cap = |reason| is_listed("length max_tokens max_output_tokens MAX_TOKENS", reason);
-    ["finish_reason", "native_finish_reason"].iter().any(|key| choice[key].as_str().is_some_and(is_cap))
-}
-
-/// Null if it is not JSON. JSON allows half of a surrogate pair, which a model can produce and Rust cannot hold.
-fn parse(text: &str) -> Value {
-    serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_lone_surrogates(text))).unwrap_or_default()
-}
-
-fn without_lone_surrogates(text: &str) -> String {
-    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
-    let (mut mended, mut rest) = (String::new(), text);
-    while let Some(backslash) = rest.find('\\') {
-        let (plain, escape) = rest.split_at(backslash);
-        let (length, replacement) = match (unit(escape), escape.get(6..).and_then(unit)) {
-            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => (12, None),
-            (Some(0xd800..0xe000), _) => (6, Some("\u{fffd}")),
-            _ => (if escape.starts_with("\\\\") { 2 } else { 1 }, None),
+    fn judge_response(&self, status: u16, text: &str) -> Verdict {
+        let response = Response::read(self.api, text);
+        // No tokens were made, unless the request timed out on the way.
+        let was_refused = (400..500).contains(&status) && status != 408;
+        // A provider that bills for an error states its usage. A proxy's page says nothing either way.
+        let is_only_an_error = response.error.is_some() && !response.usage.is_stated && response.message.is_err();
+        let bill = match self.bill(&response.usage) {
+            Bill { cost: None, .. } if was_refused || is_only_an_error => self.no_bill(),
+            bill => bill,
         };
-        mended.extend([plain, replacement.unwrap_or(&escape[..length])]);
-        rest = &escape[length..];
+        let ruling = match status {
+            200 => self.accept(response),
+            _ => Err(refusal(status, &response.error.unwrap_or_else(|| ProviderError::from_text(text)))),
+        };
+        Verdict { bill, ruling }
     }
-    mended + rest
-}
 
-fn tokens(api: Api, usage: &Value) -> Tokens {
-    let shape = api.shape();
-    let count = |pointer: &str| usage.pointer(pointer)?.as_u64();
-    let add = |sum: u64, pointer: &&str| sum.checked_add(count(pointer).unwrap_or(0));
-    Tokens {
-        prompt_tokens: count(shape.prompt_tokens).and_then(|own| shape.more_prompt_tokens.iter().try_fold(own, add)),
-        completion_tokens: count(shape.completion_tokens),
-        cached_tokens: count(shape.cached_tokens),
-    }
-}
-
-fn cost(usage: &Value) -> Option<Decimal> {
-    let own = usd(usage["cost"].as_f64()?)?;
-    match usage["is_byok"] {
-        // The provider's bill then goes to the user directly, and `cost` is only OpenRouter's fee.
-        Value::Bool(true) => Some(own + usd(usage["cost_details"]["upstream_inference_cost"].as_f64()?)?),
-        Value::Bool(false) | Value::Null => Some(own),
-        _ => None,
-    }
-}
-
-fn refusal(route: &Route, status: u16, body: &Value, text: &str) -> Stop {
-    let message = error_message(&body["error"]).unwrap_or_else(|| text.trim().chars().take(300).collect());
-    let hint = match status {
-        300..400 => return ProviderResponse.because(format!("HTTP {status}: the guard follows no redirect")),
-        400 if is_overflow(text) => return GaveUp::ConversationLimit.into(),
-        500 if route.kind == Kind::OpenAi && message.starts_with(UNPARSABLE_OUTPUT) => {
-            return GaveUp::InvalidToolCall.into();
+    fn bill(&self, usage: &Usage) -> Bill {
+        let tokens = usage.tokens;
+        if self.route.kind.is_router() {
+            return Bill { tokens, cost: usage.cost, is_computed: false };
         }
-        401 => "; check the API key",
-        402 => "; the account is out of credit, or has too many calls in flight",
-        404 => "; the model may be retired, or no endpoint meets the route's provider, prices and data policy",
-        429 => "; try fewer --jobs",
+        let cost = match self.route.prices() {
+            Some(prices) if prices.is_free() => Some(Decimal::ZERO),
+            Some(prices) => prices.cost(usage),
+            None => None,
+        };
+        Bill { tokens, cost, is_computed: cost.is_some() }
+    }
+
+    fn no_bill(&self) -> Bill {
+        Bill { tokens: Tokens::ZERO, cost: self.route.prices().map(|_| Decimal::ZERO), is_computed: false }
+    }
+
+    fn accept(&self, response: Response) -> Result<Accepted, Failure> {
+        if response.finish != Finish::MalformedCall {
+            self.check_for_errors(&response)?;
+        }
+        if let Err(malformed) = &response.message {
+            return Err(malformed_response(malformed));
+        }
+        self.check_identity(&response)?;
+        if response.finish == Finish::MalformedCall {
+            return Err(Failure::new(Trouble::BadToolCall, Fault::ProviderError, "the tool call is malformed"));
+        }
+        self.check_usage(&response.usage)?;
+        if self.route.kind.is_router() {
+            self.check_for_additions(&response)?;
+        }
+        let message = response.message.map_err(|malformed| malformed_response(&malformed))?;
+        Ok(Accepted { message, finish: response.finish, json: response.json })
+    }
+
+    fn check_for_errors(&self, response: &Response) -> Result<(), Failure> {
+        if let Some(error) = response.error.as_ref().or(response.reply_error.as_ref()) {
+            let words = format!("an error inside HTTP 200: {}", error.message);
+            return Err(Failure::new(error.trouble(200), Fault::ProviderError, words));
+        }
+        if response.finish == Finish::Error {
+            return Err(Failure::new(Trouble::Transient, Fault::ProviderError, "the generation ended with an error"));
+        }
+        if response.is_blank() && self.release == Release::Current {
+            let words = "the response has no content, no tokens and no finish reason";
+            return Err(Failure::new(Trouble::Transient, Fault::ProviderResponse, words));
+        }
+        Ok(())
+    }
+
+    fn check_identity(&self, response: &Response) -> Result<(), Failure> {
+        let untrusted = |words: String| Err(Failure::new(Trouble::Untrusted, Fault::ProviderIdentity, words));
+        let route = self.route;
+        let Some(model) = &response.model else { return untrusted("the response names no model".into()) };
+        let is_declared = |name: &String| *name == route.model || route.model_aliases.contains(name);
+        if !route.kind.is_router() {
+            let pinned = self.model.get_or_init(|| model.clone());
+            if model == pinned || (is_declared(model) && is_declared(pinned)) {
+                return Ok(());
+            }
+            return untrusted(format!(
+                "the response is from model {model:?}, and this run's first was from {pinned:?}; if they are the same, \
+                 add both to the route's model_aliases"
+            ));
+        }
+        if !is_declared(model) {
+            return untrusted(format!(
+                "the response is from model {model:?}, not {:?}; if that is its dated name, add it to the route's model_aliases",
+                route.model
+            ));
+        }
+        if response.provider != route.provider_name {
+            let provider = response.provider.as_deref().unwrap_or("nobody");
+            let pinned = route.provider_name.as_deref().unwrap_or_default();
+            return untrusted(format!("the response is from provider {provider:?}, not {pinned:?}"));
+        }
+        Ok(())
+    }
+
+    fn check_usage(&self, usage: &Usage) -> Result<(), Failure> {
+        let missing = |words| Err(Failure::new(Trouble::Other, Fault::ProviderUsage, words));
+        if usage.tokens.prompt_tokens.is_none() || usage.tokens.completion_tokens.is_none() {
+            return missing("the response's token counts are missing or invalid");
+        }
+        if self.route.kind.is_router() && usage.cost.is_none() {
+            return missing("the response's cost is missing or invalid");
+        }
+        Ok(())
+    }
+
+    fn check_for_additions(&self, response: &Response) -> Result<(), Failure> {
+        if let (Some(plugin), Release::Current) = (&response.plugin, self.release) {
+            let words = format!("OpenRouter's {plugin:?} touched the call; turn it off in the account's settings");
+            return Err(Failure::new(Trouble::Untrusted, Fault::ProviderPlugin, words));
+        }
+        known_keys::check(self.api, &response.json, &self.route.extra_fields)
+            .map_err(|unknown| Failure::new(Trouble::Untrusted, Fault::UnexpectedField, unknown))
+    }
+}
+
+fn malformed_response(malformed: &Malformed) -> Failure {
+    let trouble = match malformed {
+        Malformed::NoObject | Malformed::NoReply(_) | Malformed::Choices(0) => Trouble::Transient,
+        // The model did answer, and must not be asked again.
+        Malformed::Choices(_) | Malformed::Message => Trouble::Other,
+    };
+    Failure::new(trouble, Fault::ProviderResponse, malformed)
+}
+
+fn refusal(status: u16, error: &ProviderError) -> Failure {
+    if (300..400).contains(&status) {
+        let words = format!("HTTP {status}: the guard follows no redirect");
+        return Failure::new(Trouble::Other, Fault::ProviderResponse, words);
+    }
+    let trouble = error.trouble(status);
+    let hint = match (trouble, status) {
+        (Trouble::BadKey, _) => "; check the API key",
+        (Trouble::NoCredit, _) => "; the account is out of credit",
+        (_, 404) => "; the model may be retired, or no endpoint meets the route's provider, prices and data policy",
+        (_, 402 | 429) => "; try fewer --jobs",
+        (Trouble::BadRequest, _) if error.message.contains("max_completion_tokens") => {
+            "; see the route's token_limit_field"
+        }
         _ => "",
     };
-    ProviderError.because(format!("HTTP {status}: {}{hint}", message.trim_end_matches('.')))
-}
-
-/// A 404 is an outage or a retired model, unless it says that no endpoint supports something in the request.
-pub fn blames_request(status: u16, body: &str) -> bool {
-    let lacks_feature = ["found that support", "found that can handle"].iter().any(|phrase| body.contains(phrase));
-    matches!(status, 400 | 413 | 422) || (status == 404 && lacks_feature)
-}
-
-fn is_overflow(error: &str) -> bool {
-    let error = error.to_lowercase();
-    OVERFLOW_PHRASES.iter().any(|phrase| error.contains(phrase))
-}
-
-/// Every member of an error is optional.
-fn error_message(error: &Value) -> Option<String> {
-    let message = error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned);
-    let upstream = error["metadata"]["raw"].as_str().map(|raw| format!(" ({raw})")).unwrap_or_default();
-    (!error.is_null()).then(|| message.chars().chain(upstream.chars()).take(1000).collect())
-}
-
-fn check(api: Api, route: &Route, body: &Value, tokens: &Tokens, cost: Option<Decimal>) -> Result<(), Stop> {
-    if !body.is_object() {
-        return Err(ProviderResponse.because("the response is not a JSON object"));
-    }
-    let choice = &body["choices"][0];
-    let malformed_call = choice["native_finish_reason"] == "MALFORMED_FUNCTION_CALL";
-    if !malformed_call {
-        check_errors(body, choice)?;
-    }
-    check_answer(api, body)?;
-    check_identity(api, route, body)?;
-    if malformed_call {
-        return Err(GaveUp::InvalidToolCall.into());
-    }
-    if tokens.prompt_tokens.is_none() || tokens.completion_tokens.is_none() {
-        return Err(ProviderUsage.because("the response's token counts are missing or invalid"));
-    }
-    match route.kind {
-        Kind::OpenAi => Ok(()),
-        Kind::OpenRouter if cost.is_none() => Err(ProviderUsage.because("the response's cost is missing or invalid")),
-        Kind::OpenRouter => check_keys(api, route, body),
-    }
-}
-
-fn check_errors(body: &Value, choice: &Value) -> Result<(), Stop> {
-    for error in [&body["error"], &choice["error"]] {
-        match error_message(error) {
-            Some(message) if error["code"] == 400 && is_overflow(&message) => {
-                return Err(GaveUp::ConversationLimit.into());
-            }
-            Some(message) => return Err(ProviderError.because(format!("an error inside HTTP 200: {message}"))),
-            None => {}
-        }
-    }
-    if choice["finish_reason"] == "error" || body["status"] == "failed" {
-        return Err(ProviderError.because("the generation ended with an error"));
-    }
-    Ok(())
-}
-
-fn check_answer(api: Api, body: &Value) -> Result<(), Stop> {
-    let name = api.shape().answer;
-    let Some(items) = body[name].as_array().filter(|items| items.iter().all(Value::is_object)) else {
-        return Err(ProviderResponse.because(format!("the response has no list of `{name}`")));
-    };
-    if api != Api::Chat {
-        return Ok(());
-    }
-    let [choice] = &items[..] else {
-        return Err(ProviderResponse.because(format!("the response has {} choices, not one", items.len())));
-    };
-    let (message, calls) = (&choice["message"], &choice["message"]["tool_calls"]);
-    let calls_are_sound = calls.is_null() || calls.as_array().is_some_and(|calls| calls.iter().all(Value::is_object));
-    if message.is_object() && calls_are_sound {
-        return Ok(());
-    }
-    Err(ProviderResponse.because("the response's message or its tool calls are malformed"))
-}
-
-fn check_identity(api: Api, route: &Route, body: &Value) -> Result<(), Stop> {
-    let model = &body["model"];
-    if *model != *route.model && !route.model_aliases.iter().any(|alias| model == alias) {
-        return Err(ProviderIdentity.because(format!(
-            "the response is from model {model}, not {:?}; if that is its dated name, add it to the route's model_aliases",
-            route.model
-        )));
-    }
-    let (provider, pinned) = (api.provider(body), route.provider_name.as_deref());
-    if route.kind == Kind::OpenRouter && provider != pinned {
-        let (provider, pinned) = (provider.unwrap_or("nobody"), pinned.unwrap_or_default());
-        return Err(ProviderIdentity.because(format!("the response is from provider {provider:?}, not {pinned:?}")));
-    }
-    Ok(())
-}
-
-fn check_keys(api: Api, route: &Route, body: &Value) -> Result<(), Stop> {
-    let (shape, choice) = (api.shape(), &body["choices"][0]);
-    let tool_calls = choice["message"]["tool_calls"].as_array().into_iter().flatten();
-    let levels = [
-        ("top level", body, shape.top_keys),
-        ("usage", &body["usage"], shape.usage_keys),
-        ("choice", choice, CHOICE_KEYS),
-        ("message", &choice["message"], MESSAGE_KEYS),
-    ];
-    for (level, object, known) in levels.into_iter().chain(tool_calls.map(|call| ("tool call", call, TOOL_CALL_KEYS))) {
-        let mut keys = object.as_object().into_iter().flat_map(|members| members.keys());
-        if let Some(key) = keys.find(|key| !is_listed(known, key) && !route.extra_fields.contains(key)) {
-            return Err(UnexpectedField.because(format!(
-                "the response's {level} has the unknown key {key:?}; if it is harmless, add it to the route's extra_fields"
-            )));
-        }
-    }
-    Ok(())
+    Failure::new(trouble, Fault::ProviderError, format!("HTTP {status}: {}{hint}", error.message.trim_end_matches('.')))
 }
 
 #[cfg(test)]
@@ -260,21 +260,108 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::contract::ModelFailure;
+    use crate::model::money::usd;
+
+    /// A sound response, with some of its members replaced.
+    fn response(changes: &[(&str, Value)]) -> Answer {
+        let mut body = json!({
+            "model": "m",
+            "provider": "P",
+            "choices": [{"finish_reason": "stop", "message": {"role": "assistant", "content": "ok"}}],
+            "usage": {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.5},
+        });
+        for (name, value) in changes {
+            body[name] = value.clone();
+        }
+        http(200, &body.to_string())
+    }
+
+    fn http(status: u16, body: &str) -> Answer {
+        Answer::Http { status, body: body.into() }
+    }
+
+    fn judge(route: &Route, model: &OnceLock<String>, answer: &Answer) -> Verdict {
+        Guard { route, api: Api::Chat, model, release: Release::Current }.judge(answer)
+    }
 
     #[test]
-    fn output_that_llama_cpp_cannot_parse_is_the_models_failure() {
-        let blames_model = |kind: &str, message: &str| {
-            let route = json!({"endpoint": "http://127.0.0.1/v1", "model": "m", "provider": "p", "kind": kind});
-            let route = serde_json::from_value(route).expect("the route is well formed");
-            let answer = Answer::Http { status: 500, body: json!({"error": {"message": message}}).to_string() };
-            matches!(
-                judge(Api::Chat, &route, &answer).response,
-                Err(Stop::Model(ModelFailure::GaveUp(GaveUp::InvalidToolCall)))
-            )
+    fn a_routers_answer_is_billed_and_ruled_on() {
+        use Fault::{
+            ProviderError as Error, ProviderIdentity, ProviderPlugin, ProviderResponse, ProviderUsage, UnexpectedField,
         };
-        assert!(blames_model("openai", "Failed to parse input at pos 22: ?"));
-        assert!(!blames_model("openai", "Compute error."));
-        assert!(!blames_model("openrouter", "Failed to parse input at pos 22: ?"));
+        use Trouble::{Other, Transient, Untrusted};
+        let with = |name, value| response(&[(name, value)]);
+        let ran = |stage| with("openrouter_metadata", json!({"pipeline": [stage]}));
+        let blank = [
+            ("choices", json!([{"finish_reason": null, "message": {"content": ""}}])),
+            ("usage", json!({"prompt_tokens": 0, "completion_tokens": 0, "cost": 0})),
+        ];
+        let envelope = r#"{"error": {"code": 503}}"#;
+        let cases = [
+            (response(&[]), Some(0.5), None),
+            (with("model", json!("other")), Some(0.5), Some((ProviderIdentity, Untrusted))),
+            (with("provider", json!("Other")), Some(0.5), Some((ProviderIdentity, Untrusted))),
+            (with("surprise", json!(true)), Some(0.5), Some((UnexpectedField, Untrusted))),
+            (ran(json!({"type": "plugin", "name": "web-search"})), Some(0.5), Some((ProviderPlugin, Untrusted))),
+            (ran(json!({"type": "guardrail", "name": "content-filter"})), Some(0.5), Some((ProviderPlugin, Untrusted))),
+            (ran(json!({"type": "guardrail", "name": "moderation", "data": {"flagged": false}})), Some(0.5), None),
+            (with("error", json!({"code": 502})), Some(0.5), Some((Error, Transient))),
+            (with("choices", json!([])), Some(0.5), Some((ProviderResponse, Transient))),
+            (with("choices", json!([{"message": {}}, {"message": {}}])), Some(0.5), Some((ProviderResponse, Other))),
+            (with("usage", json!({"prompt_tokens": 1, "completion_tokens": 1})), None, Some((ProviderUsage, Other))),
+            (response(&blank), Some(0.0), Some((ProviderResponse, Transient))),
+            (http(200, envelope), Some(0.0), Some((Error, Transient))),
+            (http(503, envelope), Some(0.0), Some((Error, Transient))),
+            (http(503, "<html>"), None, Some((Error, Transient))),
+            (http(429, "<html>"), Some(0.0), Some((Error, Transient))),
+            (http(200, " \n"), None, Some((ProviderResponse, Transient))),
+            (http(307, ""), None, Some((ProviderResponse, Other))),
+            (Answer::Unreachable { why: "refused".into() }, Some(0.0), Some((Fault::TransportFailure, Transient))),
+            (Answer::Oversized { outline: json!({}) }, None, Some((Fault::ResponseLimit, Other))),
+        ];
+        for (answer, cost, expected) in cases {
+            let Verdict { bill, ruling } = judge(&Route::priced("openrouter"), &OnceLock::new(), &answer);
+            let failure = ruling.err().map(|failure| (failure.fault, failure.trouble));
+            assert_eq!((bill.cost, failure), (cost.and_then(usd), expected), "{}", json!(answer));
+        }
+    }
+
+    #[test]
+    fn an_own_keys_cost_is_computed_and_its_first_model_name_is_pinned() {
+        let (route, model) = (Route::priced("openai"), OnceLock::new());
+        let from = |name: &str| judge(&route, &model, &response(&[("model", json!(name)), ("timings", json!(1))]));
+        let first = from("m-2027");
+        assert_eq!((first.ruling.is_ok(), first.bill.cost, first.bill.is_computed), (true, usd(0.0003), true));
+        assert!(from("m-2027").ruling.is_ok());
+        assert_eq!(from("m").ruling.err().unwrap().fault, Fault::ProviderIdentity);
+    }
+
+    #[test]
+    fn a_route_without_prices_has_no_cost_and_a_free_one_has_no_unknown_cost() {
+        let cut = Answer::Broken { fault: Fault::TransportFailure, why: "cut".into() };
+        let cost = |keys, answer| judge(&Route::with(keys), &OnceLock::new(), answer).bill.cost;
+        let sound = response(&[]);
+        assert_eq!(cost("kind = 'openai'", &sound), None);
+        assert_eq!(cost("kind = 'openai'\nmax_prompt_price = 0\nmax_completion_price = 0", &cut), Some(Decimal::ZERO));
+    }
+
+    #[test]
+    fn only_what_the_model_can_have_caused_is_scored() {
+        // For an unbound first call, an unbound later one, and a bound one.
+        let cases = [
+            (Trouble::Overflow, [false, true, true]),
+            (Trouble::Filter, [false, true, false]),
+            (Trouble::LongReply, [true, true, false]),
+            (Trouble::BadToolCall, [true, true, true]),
+            (Trouble::TokenCap, [true, true, true]),
+            (Trouble::Routing, [false, false, false]),
+            (Trouble::Transient, [false, false, false]),
+        ];
+        for (trouble, expected) in cases {
+            let failure = Failure::new(trouble, Fault::ProviderError, "");
+            let is_scored =
+                |(has_answered, forgives)| matches!(failure.stop(Standing { has_answered, forgives }), Stop::Model(_));
+            assert_eq!([(false, true), (true, true), (true, false)].map(is_scored), expected, "{trouble:?}");
+        }
     }
 }

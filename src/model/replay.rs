@@ -1,5 +1,6 @@
-//! Finds a cell's recorded responses in a file of result lines. Only an index stays in memory.
+//! Finds a cell's recording in a file of result lines. Only an index stays in memory.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
@@ -8,9 +9,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
+use serde_json::value::RawValue;
 
+use super::recording::{FIRST_FORMAT, Recording};
 use crate::contract::{CellId, without_bom};
-use crate::evidence::Recording;
 
 pub struct Replay {
     file: File,
@@ -21,31 +23,52 @@ struct Place {
     offset: u64,
     length: usize,
     is_final: bool,
+    is_of_first_release: bool,
+}
+
+/// What the index needs of a line.
+#[derive(Deserialize)]
+struct Head<'a> {
+    cell_id: Option<String>,
+    #[serde(borrow)]
+    outcome: Outcome<'a>,
+    #[serde(borrow, default)]
+    artifacts: Artifacts<'a>,
+}
+
+#[derive(Deserialize)]
+struct Outcome<'a> {
+    #[serde(borrow)]
+    kind: Cow<'a, str>,
+}
+
+#[derive(Default, Deserialize)]
+struct Artifacts<'a> {
+    #[serde(borrow, rename = "trajectory.json")]
+    trajectory: Option<&'a RawValue>,
+}
+
+impl Head<'_> {
+    fn is_of_first_release(&self) -> bool {
+        #[derive(Deserialize)]
+        struct Trajectory {
+            format: String,
+        }
+
+        // Most lines are spared the parse. A conversation can quote the name too.
+        let Some(raw) = self.artifacts.trajectory.filter(|raw| raw.get().contains(FIRST_FORMAT)) else { return false };
+        let Ok(text) = serde_json::from_str::<String>(raw.get()) else { return false };
+        serde_json::from_str::<Trajectory>(&text).is_ok_and(|trajectory| trajectory.format == FIRST_FORMAT)
+    }
 }
 
 impl Replay {
     pub fn open(path: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Head {
-            cell_id: Option<String>,
-            outcome: Kind,
-        }
-        #[derive(Deserialize)]
-        struct Kind {
-            kind: String,
-        }
-
-        let mut file = File::open(path)?;
-        if !file.metadata()?.is_file() {
-            // A pipe cannot be read twice.
-            let mut spool = tempfile::tempfile()?;
-            io::copy(&mut file, &mut spool)?;
-            spool.rewind()?;
-            file = spool;
-        }
+        let file = open_seekable(path)?;
         let mut reader = BufReader::with_capacity(1 << 20, &file);
         let mut lines = HashMap::<String, Place>::new();
-        let (mut line, mut end) = (Vec::new(), 0);
+        let mut line = Vec::new();
+        let mut end = 0;
         for number in 1.. {
             line.clear();
             if reader.read_until(b'\n', &mut line)? == 0 {
@@ -56,35 +79,45 @@ impl Replay {
             if json.trim_ascii().is_empty() {
                 continue;
             }
-            let Head { cell_id, outcome } = serde_json::from_slice(json)
+            let head: Head = serde_json::from_slice(json)
                 .with_context(|| format!("line {number} is not a result line, as the bridge writes them in UTF-8"))?;
-            let is_final = outcome.kind.starts_with("candidate");
+            let is_final = head.outcome.kind.starts_with("candidate");
+            let has_run = is_final || head.outcome.kind == "infrastructure_failure";
+            let Some(cell) = head.cell_id.clone().filter(|_| has_run) else { continue };
             // A cell that was sent again has several lines. Its last verdict counts, else its last failure.
-            if let Some(cell) = cell_id.filter(|_| is_final || outcome.kind == "infrastructure_failure")
-                && lines.get(&cell).is_none_or(|earlier| is_final || !earlier.is_final)
-            {
-                lines.insert(cell, Place { offset: end - json.len() as u64, length: json.len(), is_final });
+            if is_final || lines.get(&cell).is_none_or(|earlier| !earlier.is_final) {
+                let offset = end - json.len() as u64;
+                let is_of_first_release = head.is_of_first_release();
+                lines.insert(cell, Place { offset, length: json.len(), is_final, is_of_first_release });
             }
         }
         Ok(Self { file, lines })
     }
 
-    pub fn load(&self, cell: &CellId) -> Result<Recording, String> {
-        #[derive(Deserialize)]
-        struct Line {
-            artifacts: Artifacts,
-        }
-        #[derive(Deserialize)]
-        struct Artifacts {
-            #[serde(rename = "trajectory.json")]
-            trajectory: String,
-        }
-
-        let place = self.lines.get(cell.as_str()).ok_or_else(|| format!("--replay has no result line for {cell}"))?;
-        let mut bytes = vec![0; place.length];
-        let read = self.file.read_exact_at(&mut bytes, place.offset).map_err(|error| error.to_string());
-        read.and_then(|()| serde_json::from_slice::<Line>(&bytes).map_err(|error| error.to_string()))
-            .and_then(|line| Recording::parse(&line.artifacts.trajectory))
-            .map_err(|why| format!("the trajectory.json that --replay has for {cell} cannot be read: {why}"))
+    pub fn is_of_first_release(&self, cell: &CellId) -> bool {
+        self.lines.get(cell.as_str()).is_some_and(|place| place.is_of_first_release)
     }
+
+    /// It blocks.
+    pub fn load(&self, cell: &CellId) -> Result<Recording> {
+        let place = self.lines.get(cell.as_str()).with_context(|| format!("--replay has no result line for {cell}"))?;
+        let read = || {
+            let mut line = vec![0; place.length];
+            self.file.read_exact_at(&mut line, place.offset)?;
+            Recording::parse(&line)
+        };
+        read().with_context(|| format!("the trajectory.json that --replay has for {cell} cannot be read"))
+    }
+}
+
+/// A pipe cannot be read twice, so it is copied to a file.
+fn open_seekable(path: &Path) -> io::Result<File> {
+    let mut file = File::open(path)?;
+    if file.metadata()?.is_file() {
+        return Ok(file);
+    }
+    let mut copy = tempfile::tempfile()?;
+    io::copy(&mut file, &mut copy)?;
+    copy.rewind()?;
+    Ok(copy)
 }

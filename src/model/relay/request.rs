@@ -14,66 +14,127 @@ const INERT_CONTENT: &str = "text input_text output_text refusal summary_text re
 /// Members whose value is the model's or a tool's own data, where any key or URL is only text.
 const OPAQUE: &str = "input arguments action operation reasoning_details";
 
+/// More names than this tell a reader nothing.
+pub const MAX_REMOVALS: usize = 100;
+
+/// The fields beside the conversation that go on to the provider.
+fn forwarded_fields(api: Api) -> &'static str {
+    match api {
+        Api::Chat => {
+            "cache_control frequency_penalty logit_bias logprobs min_p presence_penalty prompt_cache_key reasoning \
+             reasoning_effort repetition_penalty response_format seed stop temperature tool_choice tools top_a top_k \
+             top_logprobs top_p"
+        }
+        Api::Messages => {
+            "system cache_control output_config stop_sequences temperature thinking tool_choice tools top_k top_p"
+        }
+        Api::Responses => "instructions include prompt_cache_key reasoning temperature text tool_choice tools top_p",
+    }
+}
+
+/// The types of tool that the agent runs itself. Versioned ones are named up to their date.
+fn client_tools(api: Api) -> &'static str {
+    match api {
+        Api::Chat => "function custom",
+        Api::Messages => "custom bash text_editor",
+        Api::Responses => "function custom namespace local_shell apply_patch",
+    }
+}
+
 pub struct Cleaned {
+    pub api: Api,
     pub body: Value,
     pub max_output_tokens: u32,
     pub stream: bool,
-    /// What was taken out, for the trajectory.
-    pub removed: Vec<String>,
+    pub removed: Removed,
 }
 
-pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, String> {
-    let shape = api.shape();
-    let mut fields: Map<String, Value> =
-        serde_json::from_slice(bytes).map_err(|error| format!("the request is not a JSON object: {error}"))?;
+/// What was taken out, for the trajectory.
+#[derive(Default)]
+pub struct Removed(pub Vec<String>);
+
+impl Removed {
+    fn note(&mut self, what: &str, name: &str) {
+        if self.0.len() < MAX_REMOVALS {
+            self.0.push(format!("{what} {name:.64}"));
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Malformed {
+    #[error("the request is not a JSON object: {0}")]
+    NoObject(#[from] serde_json::Error),
+    #[error("`{0}` must be a list of objects that is not empty")]
+    NoHistory(&'static str),
+}
+
+pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, Malformed> {
+    let mut fields: Map<String, Value> = serde_json::from_slice(bytes)?;
     let stream = fields.get("stream").is_some_and(|stream| *stream == true);
-    let asked = TOKEN_CAPS.iter().filter_map(|name| fields.get(*name)?.as_u64()).filter(|asked| *asked > 0).min();
-    let max_output_tokens = asked.map_or(max_output_tokens, |asked| asked.min(max_output_tokens.into()) as u32);
+    let asked_caps = TOKEN_CAPS.iter().filter_map(|name| u32::try_from(fields.get(*name)?.as_u64()?).ok());
+    let max_output_tokens = asked_caps.filter(|cap| *cap > 0).fold(max_output_tokens, u32::min);
+    // The bridge sets these itself, so nothing is lost with them.
+    fields.retain(|name, _| !TOKEN_CAPS.contains(&name.as_str()) && !is_listed("model stream stream_options", name));
 
-    let mut removed = Vec::new();
-    let mut note = |what: &str, name: &str| {
-        if removed.len() < 100 {
-            removed.push(format!("{what} {}", name.chars().take(64).collect::<String>()));
-        }
-    };
-    fields.retain(|name, value| {
-        let kept = name == shape.history || is_listed(shape.forwarded, name);
-        if !kept && !TOKEN_CAPS.contains(&name.as_str()) && !is_listed("model stream stream_options", name) {
-            note("field", name);
-        }
-        kept && !value.is_null()
-    });
-    let mut body = Value::Object(fields);
-
-    if let (Api::Responses, Some(text)) = (api, body["input"].as_str()) {
-        body["input"] = json!([{"role": "user", "content": text}]);
-    }
-    match body.get_mut(shape.history).and_then(Value::as_array_mut) {
-        Some(history) if !history.is_empty() && history.iter().all(Value::is_object) => {
-            history.extract_if(.., |item| !is_inert(item)).for_each(|item| note("item", kind(&item)));
-            for item in history {
-                // Codex offers its tools in an item of the conversation.
-                clean_tools(item, shape.client_tools, &mut note);
-                clean_content(item, &mut note);
-            }
-        }
-        _ => return Err(format!("`{}` must be a list of objects that is not empty", shape.history)),
-    }
+    let mut cleaned = Cleaned { api, body: fields.into(), max_output_tokens, stream, removed: Removed::default() };
+    cleaned.remove_fields(|name| name != api.history() && !is_listed(forwarded_fields(api), name));
+    let Cleaned { body, removed, .. } = &mut cleaned;
+    clean_history(api, body, removed)?;
     if let Some(system) = body.get_mut("system") {
-        clean_parts(system, &mut note);
+        clean_parts(system, removed);
     }
-    clean_tools(&mut body, shape.client_tools, &mut note);
-    if !lists_tools(&body) {
-        body.as_object_mut().map(|fields| fields.shift_remove("tools"));
+    clean_tools(body, client_tools(api), removed);
+    if !lists_tools(body) {
+        remove_field(body, "tools");
     }
-    clean_tool_choice(&mut body, shape.history, &mut note);
+    clean_tool_choice(body, api.history(), removed);
     // A thinking budget has to stay under the token cap, which may now be lower than the agent thought.
     if let Some(budget) = body.pointer_mut("/thinking/budget_tokens")
         && budget.as_u64().is_some_and(|budget| budget >= max_output_tokens.into())
     {
         *budget = (max_output_tokens - 1).into();
     }
-    Ok(Cleaned { body, max_output_tokens, stream, removed })
+    Ok(cleaned)
+}
+
+impl Cleaned {
+    /// Null fields go too.
+    pub fn remove_fields(&mut self, is_unwanted: impl Fn(&str) -> bool) {
+        let Some(fields) = self.body.as_object_mut() else { return };
+        fields.retain(|name, value| {
+            if is_unwanted(name) {
+                self.removed.note("field", name);
+                return false;
+            }
+            !value.is_null()
+        });
+    }
+}
+
+fn clean_history(api: Api, body: &mut Value, removed: &mut Removed) -> Result<(), Malformed> {
+    if let (Api::Responses, Some(text)) = (api, body["input"].as_str()) {
+        body["input"] = json!([{"role": "user", "content": text}]);
+    }
+    let history = match body.get_mut(api.history()) {
+        Some(Value::Array(items)) if !items.is_empty() && items.iter().all(Value::is_object) => items,
+        _ => return Err(Malformed::NoHistory(api.history())),
+    };
+    for item in history.extract_if(.., |item| !is_inert(item)) {
+        removed.note("item", kind(&item));
+    }
+    for item in history {
+        // Codex offers its tools in an item of the conversation.
+        clean_tools(item, client_tools(api), removed);
+        clean_content(item, removed);
+    }
+    Ok(())
+}
+
+fn remove_field(body: &mut Value, name: &str) {
+    if let Some(fields) = body.as_object_mut() {
+        fields.shift_remove(name);
+    }
 }
 
 fn kind(part: &Value) -> &str {
@@ -86,23 +147,23 @@ fn is_inert(item: &Value) -> bool {
 }
 
 /// Cleans the lists of parts in a message or a tool's result, and drops the attachments that sit beside them.
-fn clean_content(item: &mut Value, note: &mut impl FnMut(&str, &str)) {
+fn clean_content(item: &mut Value, removed: &mut Removed) {
     let Some(members) = item.as_object_mut() else { return };
     members.retain(|name, value| {
         if name == "content" || name == "output" {
-            clean_parts(value, note);
+            clean_parts(value, removed);
             return true;
         }
         let is_data = is_listed(OPAQUE, name) || is_listed("tool_calls tools", name);
         let kept = is_data || !points_outside(name, value);
         if !kept {
-            note("member", name);
+            removed.note("member", name);
         }
         kept
     });
 }
 
-fn clean_parts(content: &mut Value, note: &mut impl FnMut(&str, &str)) {
+fn clean_parts(content: &mut Value, removed: &mut Removed) {
     if content.is_object() && content["type"].is_string() {
         *content = json!([content.take()]);
     }
@@ -112,9 +173,9 @@ fn clean_parts(content: &mut Value, note: &mut impl FnMut(&str, &str)) {
             members.filter(|(name, _)| !is_listed(OPAQUE, name) && !is_listed("content annotations citations", name));
         let reaches_out = attachments.any(|(name, value)| name == "tools" || points_outside(name, value));
         if (is_listed(INERT_CONTENT, kind(part)) || toggles_own_tool(part)) && !reaches_out {
-            clean_content(part, note);
+            clean_content(part, removed);
         } else {
-            note("content", kind(part));
+            removed.note("content", kind(part));
             let text_kind = if kind(part).starts_with("input_") { "input_text" } else { "text" };
             *part = json!({"type": text_kind, "text": "[removed: the sandbox has no network]"});
         }
@@ -143,9 +204,12 @@ fn points_outside(name: &str, value: &Value) -> bool {
     }
 }
 
-fn clean_tools(holder: &mut Value, client_tools: &str, note: &mut impl FnMut(&str, &str)) {
+fn clean_tools(holder: &mut Value, client_tools: &str, removed: &mut Removed) {
     let Some(listed) = holder.get_mut("tools") else { return };
-    let Some(tools) = listed.as_array_mut() else { return *listed = json!([]) };
+    let Some(tools) = listed.as_array_mut() else {
+        *listed = json!([]);
+        return;
+    };
     tools.retain_mut(|tool| {
         // Anthropic's own tools have no type; its built-in ones end in a date.
         let family = if tool["type"].is_null() { "custom" } else { kind(tool) };
@@ -154,9 +218,9 @@ fn clean_tools(holder: &mut Value, client_tools: &str, note: &mut impl FnMut(&st
             is_listed(client_tools, family) || (family == "tool_search" && tool["execution"] == "client");
         let is_group = family == "namespace";
         if !runs_in_sandbox {
-            note("tool", kind(tool));
+            removed.note("tool", kind(tool));
         }
-        clean_tools(tool, client_tools, note);
+        clean_tools(tool, client_tools, removed);
         runs_in_sandbox && tool.is_object() && (!is_group || lists_tools(tool))
     });
 }
@@ -166,15 +230,16 @@ fn lists_tools(holder: &Value) -> bool {
 }
 
 /// A choice can name a server tool that is in no list.
-fn clean_tool_choice(body: &mut Value, history: &str, note: &mut impl FnMut(&str, &str)) {
+fn clean_tool_choice(body: &mut Value, history: &str, removed: &mut Removed) {
     let choice = &body["tool_choice"];
     let name = choice.as_str().unwrap_or(kind(choice));
     let is_known = is_listed("auto none required any tool function custom", name);
     let has_tools = lists_tools(body) || body[history].as_array().is_some_and(|items| items.iter().any(lists_tools));
-    if !(choice.is_null() || (is_known && has_tools)) {
-        note("tool_choice", name);
-        body.as_object_mut().map(|fields| fields.shift_remove("tool_choice"));
+    if choice.is_null() || (is_known && has_tools) {
+        return;
     }
+    removed.note("tool_choice", name);
+    remove_field(body, "tool_choice");
 }
 
 #[cfg(test)]
@@ -194,7 +259,7 @@ mod tests {
             let offered = json!([own, {"type": "web_search"}, search, {"type": "tool_search"}]);
             let Cleaned { body, removed, .. } = cleaned(Api::Responses, &request(kind, offered));
             assert_eq!(body, request(kind, json!([own, search])));
-            assert_eq!(removed, ["tool web_search", "tool tool_search"]);
+            assert_eq!(removed.0, ["tool web_search", "tool tool_search"]);
         }
     }
 

@@ -6,7 +6,8 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use crate::model::Api;
+use crate::model::api::Api;
+use crate::model::convert::items;
 
 pub fn events(api: Api, response: &Value) -> String {
     let mut text = String::new();
@@ -38,7 +39,7 @@ fn with<const N: usize>(object: &Value, members: [(&str, Value); N]) -> Value {
 }
 
 fn numbered(list: &Value) -> impl Iterator<Item = (usize, &Value)> {
-    list.as_array().into_iter().flatten().enumerate()
+    items(list).enumerate()
 }
 
 fn chat(response: &Value) -> Vec<Value> {
@@ -59,27 +60,11 @@ fn messages(response: &Value) -> Vec<Value> {
     let opening = with(response, [("content", json!([])), ("stop_reason", Value::Null)]);
     let mut events = vec![json!({"type": "message_start", "message": opening})];
     for (index, block) in numbered(&response["content"]) {
-        let (empty, deltas) = match block["type"].as_str() {
-            Some("text") => {
-                (with(block, [("text", "".into())]), vec![json!({"type": "text_delta", "text": block["text"]})])
-            }
-            Some("tool_use") => (
-                with(block, [("input", json!({}))]),
-                vec![json!({"type": "input_json_delta", "partial_json": block["input"].to_string()})],
-            ),
-            Some("thinking") => (
-                with(block, [("thinking", "".into()), ("signature", "".into())]),
-                vec![
-                    json!({"type": "thinking_delta", "thinking": block["thinking"]}),
-                    json!({"type": "signature_delta", "signature": block["signature"].as_str().unwrap_or_default()}),
-                ],
-            ),
-            _ => (block.clone(), Vec::new()),
-        };
+        let Unfolding { empty, steps } = unfold_block(block);
         events.push(json!({"type": "content_block_start", "index": index, "content_block": empty}));
-        events.extend(
-            deltas.into_iter().map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta})),
-        );
+        for delta in steps {
+            events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
+        }
         events.push(json!({"type": "content_block_stop", "index": index}));
     }
     let delta = json!({"stop_reason": response["stop_reason"], "stop_sequence": response["stop_sequence"]});
@@ -88,46 +73,114 @@ fn messages(response: &Value) -> Vec<Value> {
     events
 }
 
+/// A block or an item as it first appears, and the steps that fill it.
+struct Unfolding {
+    empty: Value,
+    steps: Vec<Value>,
+}
+
+fn unfold_block(block: &Value) -> Unfolding {
+    match block["type"].as_str() {
+        Some("text") => Unfolding {
+            empty: with(block, [("text", "".into())]),
+            steps: vec![json!({"type": "text_delta", "text": block["text"]})],
+        },
+        Some("tool_use") => Unfolding {
+            empty: with(block, [("input", json!({}))]),
+            steps: vec![json!({"type": "input_json_delta", "partial_json": block["input"].to_string()})],
+        },
+        Some("thinking") => Unfolding {
+            empty: with(block, [("thinking", "".into()), ("signature", "".into())]),
+            steps: vec![
+                json!({"type": "thinking_delta", "thinking": block["thinking"]}),
+                json!({"type": "signature_delta", "signature": block["signature"].as_str().unwrap_or_default()}),
+            ],
+        },
+        _ => Unfolding { empty: block.clone(), steps: Vec::new() },
+    }
+}
+
 fn responses(response: &Value) -> Vec<Value> {
     let opening = with(response, [("status", "in_progress".into()), ("output", json!([])), ("usage", Value::Null)]);
     let mut events = vec![json!({"type": "response.created", "response": opening})];
     for (index, item) in numbered(&response["output"]) {
-        let event = |name: &str, members: Value| {
-            let name = format!("response.{name}").into();
-            with(&members, [("type", name), ("output_index", index.into()), ("item_id", item["id"].clone())])
-        };
-        let mut inner = Vec::new();
-        let empty = match item["type"].as_str() {
-            Some("message") => {
-                for (at, part) in numbered(&item["content"]) {
-                    let empty = with(part, [("text", "".into())]);
-                    inner.push(event("content_part.added", json!({"content_index": at, "part": empty})));
-                    if let Some(text) = part["text"].as_str() {
-                        inner.push(event(
-                            "output_text.delta",
-                            json!({"content_index": at, "delta": text, "logprobs": []}),
-                        ));
-                        inner.push(event(
-                            "output_text.done",
-                            json!({"content_index": at, "text": text, "logprobs": []}),
-                        ));
-                    }
-                    inner.push(event("content_part.done", json!({"content_index": at, "part": part})));
-                }
-                with(item, [("content", json!([]))])
-            }
-            Some("function_call") => {
-                inner.push(event("function_call_arguments.delta", json!({"delta": item["arguments"]})));
-                inner.push(event("function_call_arguments.done", json!({"arguments": item["arguments"]})));
-                with(item, [("arguments", "".into())])
-            }
-            _ => item.clone(),
-        };
-        events.push(event("output_item.added", json!({"item": empty})));
-        events.extend(inner);
-        events.push(event("output_item.done", json!({"item": item})));
+        let Unfolding { empty, mut steps } = unfold_item(item);
+        steps.insert(0, json!({"item": empty, "type": "response.output_item.added"}));
+        steps.push(json!({"item": item, "type": "response.output_item.done"}));
+        for mut step in steps {
+            step["output_index"] = index.into();
+            step["item_id"] = item["id"].clone();
+            events.push(step);
+        }
     }
     let ending = if response["status"] == "incomplete" { "response.incomplete" } else { "response.completed" };
     events.push(json!({"type": ending, "response": response}));
     events
+}
+
+fn unfold_item(item: &Value) -> Unfolding {
+    match item["type"].as_str() {
+        Some("message") => Unfolding {
+            empty: with(item, [("content", json!([]))]),
+            steps: numbered(&item["content"]).flat_map(|(index, part)| part_steps(index, part)).collect(),
+        },
+        Some("function_call") => Unfolding {
+            empty: with(item, [("arguments", "".into())]),
+            steps: vec![
+                json!({"delta": item["arguments"], "type": "response.function_call_arguments.delta"}),
+                json!({"arguments": item["arguments"], "type": "response.function_call_arguments.done"}),
+            ],
+        },
+        _ => Unfolding { empty: item.clone(), steps: Vec::new() },
+    }
+}
+
+fn part_steps(index: usize, part: &Value) -> Vec<Value> {
+    let empty = with(part, [("text", "".into())]);
+    let mut steps = vec![json!({"content_index": index, "part": empty, "type": "response.content_part.added"})];
+    if let Some(text) = part["text"].as_str() {
+        steps
+            .push(json!({"content_index": index, "delta": text, "logprobs": [], "type": "response.output_text.delta"}));
+        steps.push(json!({"content_index": index, "text": text, "logprobs": [], "type": "response.output_text.done"}));
+    }
+    steps.push(json!({"content_index": index, "part": part, "type": "response.content_part.done"}));
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_api_streams_a_tool_calls_arguments_once() {
+        let arguments = r#"{"x":"a\n\ndata: b"}"#;
+        let cases = [
+            (
+                Api::Chat,
+                json!({"choices": [{"message": {"tool_calls": [{"id": "c", "function": {"arguments": arguments}}]}}]}),
+                "/choices/0/delta/tool_calls/0/function/arguments",
+                "data: [DONE]",
+            ),
+            (
+                Api::Messages,
+                json!({"content": [{"type": "tool_use", "id": "c", "input": {"x": "a\n\ndata: b"}}]}),
+                "/delta/partial_json",
+                "event: message_stop",
+            ),
+            (
+                Api::Responses,
+                json!({"output": [{"type": "function_call", "call_id": "c", "arguments": arguments}]}),
+                "/delta",
+                "event: response.completed",
+            ),
+        ];
+        for (api, response, pointer, last) in cases {
+            let stream = events(api, &response);
+            let data =
+                stream.lines().filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());
+            let deltas: Vec<_> = data.filter_map(|event| event.pointer(pointer).cloned()).collect();
+            assert_eq!(deltas, [arguments], "{api:?}");
+            assert!(stream.split_terminator("\n\n").last().unwrap().starts_with(last), "{stream}");
+        }
+    }
 }
