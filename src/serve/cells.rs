@@ -1,20 +1,20 @@
 //! Which cells are used up, and which can still be cancelled.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::contract::{CellId, Rejection, RejectionCause};
+use crate::contract::{CellId, Rejection, RejectionCause, TrialResult};
 
 #[derive(Default)]
-pub struct Cells(Mutex<State>);
-
-#[derive(Default)]
-struct State {
-    used: HashSet<CellId>,
+pub struct Cells {
+    /// `--repeat-cells`: a verdict does not use a cell up.
+    repeatable: bool,
+    used: Mutex<HashSet<CellId>>,
     /// By cell, then by line: a cell can have a second line that is still to be rejected.
-    cancellable: HashMap<String, HashMap<u64, CancellationToken>>,
+    cancellable: Mutex<HashMap<String, HashMap<u64, CancellationToken>>>,
 }
 
 /// Keeps a line cancellable until it is dropped.
@@ -25,44 +25,52 @@ pub struct Registration {
 }
 
 impl Cells {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn new(repeatable: bool) -> Self {
+        Self { repeatable, ..Self::default() }
     }
 
     pub fn check_unused(&self, cell: &CellId) -> Result<(), Rejection> {
-        if !self.state().used.contains(cell) {
+        if !self.used.lock().contains(cell) {
             return Ok(());
         }
-        Err(RejectionCause::DuplicateCell.because(format!(
-            "cell_id: an earlier line has {cell}; a cell can only be sent again after its infrastructure_failure"
-        )))
+        let condition = if self.repeatable { "its result" } else { "its infrastructure_failure" };
+        let detail = format!("cell_id: an earlier line has {cell}; a cell can only be sent again after {condition}");
+        Err(RejectionCause::DuplicateCell.because(detail))
     }
 
     pub fn use_up(&self, cell: &CellId) {
-        self.state().used.insert(cell.clone());
+        self.used.lock().insert(cell.clone());
     }
 
-    pub fn allow_again(&self, cell: &CellId) {
-        self.state().used.remove(cell);
+    /// Frees the result's cell, if it may be sent again.
+    pub fn ended(&self, result: &TrialResult) {
+        if self.repeatable || !result.outcome.is_final() {
+            self.used.lock().remove(&result.cell_id);
+        }
     }
 
     pub fn register(self: &Arc<Self>, cell: &CellId, line: u64, token: CancellationToken) -> Registration {
-        self.state().cancellable.entry(cell.to_string()).or_default().insert(line, token);
+        let mut cancellable = self.cancellable.lock();
+        cancellable.entry(cell.to_string()).or_default().insert(line, token);
         Registration { cells: self.clone(), cell: cell.to_string(), line }
     }
 
     pub fn cancel(&self, cell: &str) {
-        self.state().cancellable.get(cell).into_iter().flat_map(HashMap::values).for_each(CancellationToken::cancel);
+        let cancellable = self.cancellable.lock();
+        let Some(lines) = cancellable.get(cell) else { return };
+        for token in lines.values() {
+            token.cancel();
+        }
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let mut state = self.cells.state();
-        let lines = state.cancellable.entry(self.cell.clone()).or_default();
+        let mut cancellable = self.cells.cancellable.lock();
+        let Some(lines) = cancellable.get_mut(&self.cell) else { return };
         lines.remove(&self.line);
         if lines.is_empty() {
-            state.cancellable.remove(&self.cell);
+            cancellable.remove(&self.cell);
         }
     }
 }

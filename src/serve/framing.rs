@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
 use serde::Serialize;
 
+use super::blocking::Blocking;
 use crate::contract::{Line, MAX_LINE_BYTES, Refused, RejectionCause, parse_line, without_bom};
 
 /// The limit is on a line's content.
@@ -22,27 +23,59 @@ pub struct Framed {
     pub line: Line,
 }
 
+enum Raw {
+    Line(Vec<u8>),
+    TooLong,
+    EndOfInput,
+}
+
 impl<R: Read> Lines<R> {
     pub fn new(input: R) -> Self {
         Self { input: BufReader::with_capacity(256 << 10, input), number: 0 }
     }
 
-    /// `None` at the end of input, and `Some(None)` for a line that was too long to keep.
-    fn read_raw(&mut self) -> io::Result<Option<Option<Vec<u8>>>> {
+    fn read_framed(&mut self) -> io::Result<Option<Framed>> {
+        loop {
+            self.number += 1;
+            let raw = match self.read_raw()? {
+                Raw::Line(raw) => raw,
+                Raw::TooLong => return Ok(Some(self.too_long())),
+                Raw::EndOfInput => return Ok(None),
+            };
+            // On any line, since files are often joined with `cat`.
+            let content = without_bom(&raw).trim_ascii_end();
+            if content.len() > MAX_LINE_BYTES {
+                return Ok(Some(self.too_long()));
+            }
+            if !content.is_empty() {
+                return Ok(Some(Framed { number: self.number, bytes: content.len(), line: parse_line(content) }));
+            }
+        }
+    }
+
+    fn read_raw(&mut self) -> io::Result<Raw> {
         let mut raw = Vec::new();
         while !raw.ends_with(b"\n") {
             if raw.len() == MAX_RAW_BYTES {
                 drop(raw);
-                return self.input.skip_until(b'\n').map(|_| Some(None));
+                self.input.skip_until(b'\n')?;
+                return Ok(Raw::TooLong);
             }
             // Doubles as a `Vec` would, but never past the limit.
             let room = raw.len().max(4096).min(MAX_RAW_BYTES - raw.len());
             raw.reserve_exact(room);
-            if (&mut self.input).take(room as u64).read_until(b'\n', &mut raw)? == 0 {
+            let read = (&mut self.input).take(room as u64).read_until(b'\n', &mut raw)?;
+            if read == 0 {
                 break;
             }
         }
-        Ok((!raw.is_empty()).then_some(Some(raw)))
+        Ok(if raw.is_empty() { Raw::EndOfInput } else { Raw::Line(raw) })
+    }
+
+    fn too_long(&self) -> Framed {
+        let detail = format!("the line is longer than {MAX_LINE_BYTES} bytes; seal a smaller package");
+        let refused = Refused { cell_id: None, rejection: RejectionCause::LineTooLong.because(detail) };
+        Framed { number: self.number, bytes: 0, line: Line::Refused(refused) }
     }
 }
 
@@ -50,36 +83,13 @@ impl<R: Read> Iterator for Lines<R> {
     type Item = io::Result<Framed>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        loop {
-            let raw = match self.read_raw().transpose()? {
-                Ok(raw) => raw,
-                Err(error) => return Some(Err(error)),
-            };
-            self.number += 1;
-            // On any line, since files are often joined with `cat`.
-            let content = raw.as_deref().map(|raw| without_bom(raw).trim_ascii_end());
-            let (bytes, line) = match content {
-                Some([]) => continue,
-                Some(content) if content.len() <= MAX_LINE_BYTES => (content.len(), parse_line(content)),
-                _ => {
-                    let detail = format!("the line is longer than {MAX_LINE_BYTES} bytes; seal a smaller package");
-                    (
-                        0,
-                        Line::Refused(Refused {
-                            cell_id: None,
-                            rejection: RejectionCause::LineTooLong.because(detail),
-                        }),
-                    )
-                }
-            };
-            return Some(Ok(Framed { number: self.number, bytes, line }));
-        }
+        self.read_framed().transpose()
     }
 }
 
-/// Writes one line to stdout, and flushes it.
+/// Writes one line to stdout, however long its reader takes.
 pub fn write_line(value: &impl Serialize) -> io::Result<()> {
-    let mut stdout = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    let mut stdout = BufWriter::with_capacity(64 << 10, Blocking::STDOUT);
     serde_json::to_writer(&mut stdout, value)?;
     stdout.write_all(b"\n")?;
     stdout.flush()

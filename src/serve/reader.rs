@@ -1,12 +1,14 @@
 //! The thread that reads stdin. It reads ahead of the trials, so that it sees a cancel while every job is busy.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::io;
+use std::sync::Arc;
 use std::time::Instant;
 
+use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use super::allowance::{Allowance, Share};
 use super::cells::{Cells, Registration};
 use super::framing::{Framed, Lines};
 use crate::contract::{Line, Refused, Request};
@@ -17,13 +19,15 @@ const READ_AHEAD_BYTES: usize = 64 << 20;
 /// What a waiting line takes up besides its own bytes.
 const OVERHEAD_BYTES: usize = 8 << 10;
 
-pub struct Item {
+/// A line that is owed an answer.
+pub struct Received {
     pub line: u64,
     pub read_at: Instant,
     pub checked: Result<Checked, Refused>,
     pub read_ahead: Share,
 }
 
+/// A request that `check` would accept.
 pub struct Checked {
     pub request: Box<Request>,
     pub route: Arc<Route>,
@@ -31,59 +35,55 @@ pub struct Checked {
     pub registration: Registration,
 }
 
-#[derive(Default)]
-struct Gauge {
-    bytes: Mutex<usize>,
-    fell: Condvar,
+pub struct Reader {
+    pub bridge: Arc<Bridge>,
+    pub cells: Arc<Cells>,
+    pub shutdown: CancellationToken,
 }
 
-/// A line's part of the read-ahead, until it is dropped.
-pub struct Share(Arc<Gauge>, usize);
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        *self.0.bytes.lock().unwrap_or_else(PoisonError::into_inner) -= self.1;
-        self.0.fell.notify_one();
+impl Reader {
+    /// An error is the last item.
+    pub fn spawn(self) -> mpsc::UnboundedReceiver<io::Result<Received>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let runtime = Handle::current();
+        std::thread::spawn(move || {
+            if let Err(error) = self.read(&runtime, &sender) {
+                let _ = sender.send(Err(error));
+            }
+        });
+        receiver
     }
-}
 
-/// The thread returns whether it read the input to its end.
-pub fn spawn(
-    items: mpsc::UnboundedSender<Item>,
-    bridge: Arc<Bridge>,
-    cells: Arc<Cells>,
-    shutdown: CancellationToken,
-) -> JoinHandle<bool> {
-    std::thread::spawn(move || {
-        let gauge = Arc::new(Gauge::default());
-        for framed in Lines::new(std::io::stdin()).take_while(|_| !shutdown.is_cancelled()) {
-            let Ok(Framed { number, bytes, line }) =
-                framed.inspect_err(|error| log::error!("cannot read stdin: {error}"))
-            else {
-                return false;
-            };
+    fn read(&self, runtime: &Handle, sender: &mpsc::UnboundedSender<io::Result<Received>>) -> io::Result<()> {
+        let allowance = Allowance::new(READ_AHEAD_BYTES);
+        for framed in Lines::new(io::stdin()) {
+            if self.shutdown.is_cancelled() {
+                break;
+            }
+            let Framed { number, bytes, line } = framed?;
             let checked = match line {
                 Line::Cancel(cell) => {
-                    cells.cancel(&cell);
+                    self.cells.cancel(&cell);
                     continue;
                 }
                 Line::Refused(refused) => Err(refused),
-                Line::Request(request) => match trial::check(&bridge.models.routes, &request) {
-                    Err(rejection) => Err(Refused { cell_id: Some(request.cell.to_string()), rejection }),
-                    Ok(route) => {
-                        let cancel = Cancel::new(&shutdown);
-                        let registration = cells.register(&request.cell, number, cancel.token.clone());
-                        Ok(Checked { request, route, cancel, registration })
-                    }
-                },
+                Line::Request(request) => self.check(request, number),
             };
-            let share = bytes + OVERHEAD_BYTES;
-            *gauge.bytes.lock().unwrap_or_else(PoisonError::into_inner) += share;
-            let read_ahead = Share(gauge.clone(), share);
-            let _ = items.send(Item { line: number, read_at: Instant::now(), checked, read_ahead });
-            let held = gauge.bytes.lock().unwrap_or_else(PoisonError::into_inner);
-            drop(gauge.fell.wait_while(held, |bytes| *bytes >= READ_AHEAD_BYTES));
+            let read_ahead = runtime.block_on(allowance.take(bytes + OVERHEAD_BYTES));
+            let _ = sender.send(Ok(Received { line: number, read_at: Instant::now(), checked, read_ahead }));
+            // A line that took the whole allowance must not have a second one beside it.
+            drop(runtime.block_on(allowance.take(1)));
         }
-        true
-    })
+        Ok(())
+    }
+
+    fn check(&self, request: Box<Request>, line: u64) -> Result<Checked, Refused> {
+        let route = match trial::check(&self.bridge.models.routes, &request) {
+            Ok(route) => route,
+            Err(rejection) => return Err(Refused { cell_id: Some(request.cell.to_string()), rejection }),
+        };
+        let cancel = Cancel::new(&self.shutdown);
+        let registration = self.cells.register(&request.cell, line, cancel.token.clone());
+        Ok(Checked { request, route, cancel, registration })
+    }
 }

@@ -1,152 +1,167 @@
 //! The one writer of stdout, on a thread of its own, so that a slow reader holds back new trials and nothing else.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
+use super::allowance::Share;
+use super::answer::Answer;
 use super::cells::Cells;
-use super::framing::write_line;
-use super::progress::Progress;
-use super::reader::Share;
-use super::shutdown::Shutdown;
-use crate::contract::{CheckedLine, TrialResult};
-use crate::trial::Bridge;
+use super::order::Order;
+use super::progress::log_answer;
+use super::shutdown::SIGNAL_DEADLINE;
+use super::stderr::above_status;
+use super::tally::Tally;
 
-/// No new sandbox is made while more results than this wait for the reader.
+/// The reader lags while more results than this are due, or while fresh results hold more bytes than this.
 const MAX_DUE_RESULTS: usize = 16;
-/// Of fresh results, and of stored ones. They are counted apart, since stored ones can be waiting, under
-/// `--keep-order`, for a trial that has yet to start.
-const MAX_HELD_BYTES: usize = 128 << 20;
+const MAX_FRESH_BYTES: usize = 128 << 20;
+/// After a signal, a line that takes this long is not being read.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
-pub enum Output {
-    Rejected(CheckedLine),
-    Ran(Box<TrialResult>),
-    Stored(Box<TrialResult>),
+/// An answer on its way out.
+pub struct Outgoing {
+    /// Its place among the lines that are owed an answer, from 0.
+    pub position: u64,
+    pub answer: Answer,
+    /// Given back once it is written.
+    pub _shares: Vec<Share>,
 }
-
-/// A line's place in the input.
-pub struct Ticket {
-    pub sequence: u64,
-    /// Held until the line's trial starts or, if it has none, until it is answered.
-    pub read_ahead: Option<Share>,
-}
-
-type Due = (Ticket, Output);
 
 #[derive(Clone)]
 pub struct Writer {
-    due: mpsc::Sender<Due>,
-    backlog: Arc<Backlog>,
+    due: mpsc::Sender<Outgoing>,
+    backlog: Arc<Mutex<Backlog>>,
+}
+
+/// What the writer's thread tells, as it goes.
+pub struct Listeners {
+    pub cells: Arc<Cells>,
+    pub tally: Arc<Mutex<Tally>>,
+    /// True while the reader of stdout lags.
+    pub lagging: watch::Sender<bool>,
+    /// Cancelled if stdout fails.
+    pub shutdown: CancellationToken,
+}
+
+/// The end of the writer's thread, which comes once every `Writer` is dropped.
+pub struct Written {
+    ended: oneshot::Receiver<io::Result<()>>,
+    backlog: Arc<Mutex<Backlog>>,
 }
 
 struct Backlog {
-    bridge: Arc<Bridge>,
-    state: Mutex<State>,
-    stored_results_fit: watch::Sender<bool>,
-}
-
-#[derive(Default)]
-struct State {
-    /// With `--keep-order`: the next line to write, and the later ones that are ready.
-    order: Option<(u64, BTreeMap<u64, Due>)>,
+    order: Order<Outgoing>,
     due_results: usize,
     fresh_bytes: usize,
-    stored_bytes: usize,
-}
-
-impl Output {
-    pub fn result(&self) -> Option<&TrialResult> {
-        match self {
-            Self::Rejected(_) => None,
-            Self::Ran(result) | Self::Stored(result) => Some(result),
-        }
-    }
-
-    fn bytes(&self) -> usize {
-        self.result().map_or(0, |result| result.artifacts.values().map(String::len).sum())
-    }
+    /// The position of the line that is being written.
+    writing: Option<u64>,
+    lagging: watch::Sender<bool>,
 }
 
 impl Writer {
-    /// The receiver learns, once every `Writer` is dropped, whether all lines were written.
-    pub fn spawn(
-        keep_order: bool,
-        bridge: Arc<Bridge>,
-        cells: Arc<Cells>,
-        progress: Arc<Progress>,
-        shutdown: Shutdown,
-    ) -> (Self, oneshot::Receiver<bool>) {
-        let state = State { order: keep_order.then(Default::default), ..State::default() };
-        let backlog =
-            Arc::new(Backlog { bridge, state: Mutex::new(state), stored_results_fit: watch::Sender::new(true) });
+    pub fn spawn(keep_order: bool, listeners: Listeners) -> (Self, Written) {
+        let backlog = Arc::new(Mutex::new(Backlog {
+            order: Order::new(keep_order),
+            due_results: 0,
+            fresh_bytes: 0,
+            writing: None,
+            lagging: listeners.lagging.clone(),
+        }));
         let (due, queue) = mpsc::channel();
-        let (done, written) = oneshot::channel();
+        let (end, ended) = oneshot::channel();
         let writer = Self { due, backlog: backlog.clone() };
-        std::thread::spawn(move || {
-            let mut intact = true;
-            for (_ticket, answer) in queue {
-                // Before the write: a caller may send the cell again the moment that it has read the line.
-                if let Some(result) = answer.result().filter(|result| !result.outcome.is_final()) {
-                    cells.allow_again(&result.cell_id);
-                }
-                if intact && let Err(error) = progress.write(&answer, || write(&answer)) {
-                    log::error!("cannot write to stdout, so everything is cancelled: {error}");
-                    shutdown.token.cancel();
-                    intact = false;
-                }
-                backlog.update(|state| {
-                    state.due_results -= usize::from(answer.result().is_some());
-                    *state.bytes_of(&answer) -= answer.bytes();
-                });
-            }
-            let _ = done.send(intact);
-        });
+        let written = Written { ended, backlog: backlog.clone() };
+        std::thread::spawn(move || end.send(write_all(queue, &backlog, &listeners)));
         (writer, written)
     }
 
-    /// Otherwise a slow reader would have the whole output directory loaded into memory.
-    pub async fn room_for_stored_results(&self) {
-        let _ = self.backlog.stored_results_fit.subscribe().wait_for(|fit| *fit).await;
-    }
-
-    pub fn send(&self, ticket: Ticket, answer: Output) {
-        self.backlog.update(|state| {
-            *state.bytes_of(&answer) += answer.bytes();
-            let due = match &mut state.order {
-                None => vec![(ticket, answer)],
-                Some((next, ready)) => {
-                    ready.insert(ticket.sequence, (ticket, answer));
-                    std::iter::from_fn(|| ready.remove(next).inspect(|_| *next += 1)).collect()
-                }
-            };
-            for line in due {
-                state.due_results += usize::from(line.1.result().is_some());
-                let _ = self.due.send(line);
-            }
-        });
+    pub fn send(&self, outgoing: Outgoing) {
+        let mut backlog = self.backlog.lock();
+        backlog.fresh_bytes += fresh_bytes(&outgoing.answer);
+        for due in backlog.order.arrive(outgoing.position, outgoing) {
+            backlog.due_results += usize::from(due.answer.result().is_some());
+            let _ = self.due.send(due);
+        }
+        backlog.announce();
     }
 }
 
-impl State {
-    fn bytes_of(&mut self, answer: &Output) -> &mut usize {
-        if matches!(answer, Output::Stored(_)) { &mut self.stored_bytes } else { &mut self.fresh_bytes }
+fn write_all(queue: mpsc::Receiver<Outgoing>, backlog: &Mutex<Backlog>, listeners: &Listeners) -> io::Result<()> {
+    let mut written = Ok(());
+    for outgoing in queue {
+        let answer = &outgoing.answer;
+        // Before the write: a caller may send the cell again the moment that it has read the line.
+        if let Some(result) = answer.result() {
+            listeners.cells.ended(result);
+        }
+        if written.is_ok() {
+            backlog.lock().writing = Some(outgoing.position);
+            written = write(answer, listeners);
+        }
+        backlog.lock().remove(answer);
     }
+    written
+}
+
+fn write(answer: &Answer, listeners: &Listeners) -> io::Result<()> {
+    if let Err(error) = above_status(|| answer.write()) {
+        log::error!("cannot write to stdout, so everything is cancelled: {error}");
+        listeners.shutdown.cancel();
+        return Err(error);
+    }
+    log_answer(answer);
+    listeners.tally.lock().count(answer);
+    Ok(())
+}
+
+/// Stored results do not count: under `--keep-order` they can be waiting for a trial that has yet to start.
+fn fresh_bytes(answer: &Answer) -> usize {
+    if let Answer::Ran(_) = answer { answer.bytes() } else { 0 }
 }
 
 impl Backlog {
-    fn update(&self, change: impl FnOnce(&mut State)) {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        change(&mut state);
-        let congested = state.due_results > MAX_DUE_RESULTS || state.fresh_bytes > MAX_HELD_BYTES;
-        self.stored_results_fit.send_replace(state.stored_bytes <= MAX_HELD_BYTES);
-        self.bridge.slots.congested.send_if_modified(|was| std::mem::replace(was, congested) != congested);
+    fn remove(&mut self, answer: &Answer) {
+        self.writing = None;
+        self.due_results -= usize::from(answer.result().is_some());
+        self.fresh_bytes -= fresh_bytes(answer);
+        self.announce();
+    }
+
+    fn announce(&self) {
+        let is_lagging = self.due_results > MAX_DUE_RESULTS || self.fresh_bytes > MAX_FRESH_BYTES;
+        if *self.lagging.borrow() != is_lagging {
+            self.lagging.send_replace(is_lagging);
+        }
     }
 }
 
-fn write(answer: &Output) -> std::io::Result<()> {
-    match answer {
-        Output::Rejected(line) => write_line(line),
-        Output::Ran(result) | Output::Stored(result) => write_line(result),
+impl Written {
+    /// Whether every line was written. After `shutdown`, it gives up on a reader that has stopped taking lines.
+    pub async fn wait(self, shutdown: &CancellationToken) -> bool {
+        tokio::select! {
+            ended = self.ended => matches!(ended, Ok(Ok(()))),
+            () = stuck(&self.backlog, shutdown) => {
+                log::error!("stdout is not being read; exiting with results unwritten");
+                false
+            }
+        }
+    }
+}
+
+async fn stuck(backlog: &Mutex<Backlog>, shutdown: &CancellationToken) {
+    shutdown.cancelled().await;
+    sleep(SIGNAL_DEADLINE - STUCK_AFTER).await;
+    loop {
+        let line = backlog.lock().writing;
+        sleep(STUCK_AFTER).await;
+        if line.is_some() && line == backlog.lock().writing {
+            return;
+        }
     }
 }

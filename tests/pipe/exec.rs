@@ -115,6 +115,21 @@ fn capture_picks_the_right_session_and_exec_leaves_a_served_result_alone() {
 }
 
 #[test]
+fn what_is_piped_into_exec_arrives_whole() {
+    let image = need!(docker::shell());
+    let bridge = Bridge::offline();
+    let directory = tempfile::tempdir().unwrap();
+    write_files(directory.path(), [("request", bridge.line(&Request::repository("a")))]);
+    let routes = bridge.routes_file().to_owned();
+    let bridge = bridge.image(image).path("--routes", routes).path("exec", directory.path().join("request"));
+    // A terminal would cut the long line, and act on the control characters.
+    let piped = format!("{}\n\u{3}\u{4}\u{13}\u{7f}\r\n{}", "x".repeat(10_000), "y".repeat(300_000));
+    let finished = bridge.args(["--", "sh", "-c", "cat > piped"]).feed(piped.as_str());
+    let arrived = finished.lines[0].ends("candidate").artifact("candidate_files/piped");
+    assert!(arrived == piped, "{} of {} bytes", arrived.len(), piped.len());
+}
+
+#[test]
 fn a_terminal_shows_progress_and_a_summary() {
     need!(docker::engine());
     let mock = Mock::new(|call| if call.subject == "stalled" { Reply::Stall } else { mock::answer("x") });

@@ -1,9 +1,12 @@
 //! Runs the binary. Every run is checked for a leaked key, and for anything left in the engine.
+//! Every wait has a timeout, so that a hang fails one test.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -13,12 +16,14 @@ use super::request::MODEL;
 use super::{Mock, Request, docker};
 
 pub const KEY: &str = "sk-or-v1-canary-5e3c2b1a0f9e8d7c6b5a";
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub struct Bridge {
     pub command: Command,
     endpoint: String,
     route_options: String,
     routes: NamedTempFile,
+    patience: Duration,
 }
 
 /// One output line.
@@ -53,6 +58,7 @@ impl Bridge {
     pub fn with_endpoint(endpoint: &str) -> Self {
         let mut command = Command::new(assert_cmd::cargo::cargo_bin!("pier-bridge"));
         command.env_remove("OPENROUTER_API_KEY").env("TEST_API_KEY", KEY);
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
         let route_options = "provider_name = 'Amazon Bedrock'\nmax_prompt_price = 0.5\nmax_completion_price = 2.5\n\
                              api_key_env = 'TEST_API_KEY'";
         Self {
@@ -60,6 +66,7 @@ impl Bridge {
             endpoint: endpoint.into(),
             route_options: route_options.into(),
             routes: NamedTempFile::new().unwrap(),
+            patience: PATIENCE,
         }
     }
 
@@ -91,6 +98,23 @@ impl Bridge {
         self
     }
 
+    /// How long one wait may take, for a run that needs more than the usual five minutes.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// In place of the pipe that `Live` reads.
+    pub fn stdout(mut self, stdout: impl Into<Stdio>) -> Self {
+        self.command.stdout(stdout);
+        self
+    }
+
+    /// In place of the pipe that `Live` reads.
+    pub fn stderr(mut self, stderr: impl Into<Stdio>) -> Self {
+        self.command.stderr(stderr);
+        self
+    }
+
     /// The request's line, on this bridge's route.
     pub fn line(&self, request: &Request) -> String {
         let mut line = request.to_json();
@@ -114,10 +138,10 @@ impl Bridge {
             let routes = self.routes_file().to_owned();
             self.command.arg("--routes").arg(routes);
         }
-        let mut child =
-            self.command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let stderr = child.stderr.take().unwrap();
-        let stderr = Some(std::thread::spawn(|| std::io::read_to_string(stderr).unwrap()));
+        let mut child = self.command.stdin(Stdio::piped()).spawn().unwrap();
+        // A pipe that a test gave would stay open here, and never end.
+        self.command.stdout(Stdio::null()).stderr(Stdio::null());
+        let stderr = child.stderr.take().map(|pipe| std::thread::spawn(|| std::io::read_to_string(pipe).unwrap()));
         Live { stdin: child.stdin.take(), stdout: child.stdout.take().map(BufReader::new), stderr, child, bridge: self }
     }
 
@@ -151,16 +175,39 @@ impl Live {
 
     pub fn send(&mut self, request: &Request) {
         let line = self.bridge.line(request);
-        self.stdin.as_mut().unwrap().write_all(line.as_bytes()).unwrap();
+        self.write(&line);
     }
 
     pub fn cancel(&mut self, subject: &str) {
-        writeln!(self.stdin.as_mut().unwrap(), r#"{{"cancel":"{subject}:a:w0"}}"#).unwrap();
+        self.write(&format!("{{\"cancel\":\"{subject}:a:w0\"}}\n"));
+    }
+
+    pub fn write(&mut self, text: &str) {
+        self.in_time("reading its input", |live| live.stdin.as_mut().unwrap().write_all(text.as_bytes())).unwrap();
+    }
+
+    /// Kills a bridge that makes `wait` take too long, which ends that wait, and fails the test.
+    pub fn in_time<T>(&mut self, what: &str, wait: impl FnOnce(&mut Self) -> T) -> T {
+        let pid = Pid::from_child(&self.child);
+        let patience = self.bridge.patience;
+        let (waiting, ended) = mpsc::channel::<()>();
+        let watchdog = std::thread::spawn(move || {
+            let timed_out = ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout);
+            if timed_out {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            timed_out
+        });
+        let waited = wait(self);
+        drop(waiting);
+        assert!(!watchdog.join().unwrap(), "the bridge took more than {patience:?} over {what}");
+        waited
     }
 
     pub fn next(&mut self) -> Line {
         let mut line = String::new();
-        self.stdout.as_mut().unwrap().read_line(&mut line).unwrap();
+        self.in_time("its next line", |live| live.stdout.as_mut().unwrap().read_line(&mut line)).unwrap();
+        assert!(!line.is_empty(), "stdout ended");
         assert!(!line.contains(KEY));
         Line(serde_json::from_str(&line).unwrap())
     }
@@ -174,7 +221,7 @@ impl Live {
     }
 
     pub fn wait(&mut self) -> Option<i32> {
-        self.child.wait().unwrap().code()
+        self.in_time("exiting", |live| live.child.wait()).unwrap().code()
     }
 
     pub fn finish(self) -> Finished {
@@ -187,10 +234,11 @@ impl Live {
     pub fn finish_unchecked(mut self) -> Finished {
         self.stdin = None;
         let mut stdout = String::new();
-        if let Some(pipe) = &mut self.stdout {
-            pipe.read_to_string(&mut stdout).unwrap();
+        if let Some(mut pipe) = self.stdout.take() {
+            self.in_time("its output", |_| pipe.read_to_string(&mut stdout)).unwrap();
         }
-        let (code, stderr) = (self.wait(), self.stderr.take().unwrap().join().unwrap());
+        let code = self.wait();
+        let stderr = self.stderr.take().map(|reader| reader.join().unwrap()).unwrap_or_default();
         assert!(!stdout.contains(KEY) && !stderr.contains(KEY), "the key leaked");
         let whole_lines = stdout.split_inclusive('\n').filter(|line| line.starts_with('{') && line.ends_with('\n'));
         Finished {

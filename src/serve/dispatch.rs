@@ -1,0 +1,78 @@
+//! Gives each line its one answer: a rejection, a stored result or a trial's.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+
+use super::allowance::Allowance;
+use super::answer::Answer;
+use super::cells::Cells;
+use super::reader::{Checked, Received};
+use super::writer::{Outgoing, Writer};
+use crate::contract::Refused;
+use crate::trial::{self, Admitted, Bridge};
+
+/// Otherwise a slow reader would have the whole output directory loaded into memory.
+const MAX_STORED_BYTES: usize = 128 << 20;
+
+pub struct Dispatcher {
+    bridge: Arc<Bridge>,
+    cells: Arc<Cells>,
+    writer: Writer,
+    stored_results: Allowance,
+    next_position: u64,
+}
+
+impl Dispatcher {
+    pub fn new(bridge: Arc<Bridge>, cells: Arc<Cells>, writer: Writer) -> Self {
+        Self { bridge, cells, writer, stored_results: Allowance::new(MAX_STORED_BYTES), next_position: 0 }
+    }
+
+    /// Returns once the line has its answer, or its trial is queued.
+    pub async fn dispatch(&mut self, received: Received) {
+        let position = self.next_position;
+        self.next_position += 1;
+        let Received { line, read_at, checked, read_ahead } = received;
+        let reject = |refused, read_ahead| {
+            let answer = Answer::Rejected(self.bridge.models.routes.without_keys(refused).at(line));
+            self.writer.send(Outgoing { position, answer, _shares: vec![read_ahead] });
+        };
+        let Checked { request, route, cancel, registration } = match checked {
+            Ok(checked) => checked,
+            Err(refused) => return reject(refused, read_ahead),
+        };
+        let cell = request.cell.clone();
+        let admitted = match self.cells.check_unused(&cell) {
+            Ok(()) => self.bridge.admit(*request, route, read_at, &cancel).await,
+            Err(duplicate) => Err(duplicate),
+        };
+        let admitted = match admitted {
+            Ok(admitted) => admitted,
+            Err(rejection) => return reject(Refused { cell_id: Some(cell.to_string()), rejection }, read_ahead),
+        };
+        self.cells.use_up(&cell);
+
+        match admitted {
+            Admitted::Stored(result) => {
+                let answer = Answer::Stored(result);
+                let mut shares = vec![read_ahead];
+                shares.extend(cancel.token.run_until_cancelled(self.stored_results.take(answer.bytes())).await);
+                self.writer.send(Outgoing { position, answer, _shares: shares });
+            }
+            Admitted::Run(trial) => {
+                let writer = self.writer.clone();
+                tokio::spawn(async move {
+                    // The reader may go on as soon as the trial leaves the queue.
+                    let run = trial.run(cancel, None, || drop(read_ahead));
+                    let result = match AssertUnwindSafe(run).catch_unwind().await {
+                        Ok(result) => result,
+                        Err(panic) => trial::crashed(cell, &*panic),
+                    };
+                    drop(registration);
+                    writer.send(Outgoing { position, answer: Answer::Ran(Box::new(result)), _shares: Vec::new() });
+                });
+            }
+        }
+    }
+}
