@@ -88,16 +88,58 @@ fn seal_picks_limits_that_fit() {
 }
 
 #[test]
+fn seal_leaves_room_for_hundreds_of_turns_and_a_build() {
+    let repository = tempfile::tempdir().unwrap();
+    let line = seal(repository.path(), &["--agent", "repository"]).lines.remove(0);
+    let least = [
+        ("agent", "max_turns", 500),
+        ("agent", "max_output_tokens", 32_000),
+        ("agent", "max_conversation_bytes", 1_000_000),
+        ("agent", "max_request_bytes", 1_500_000),
+        ("limits", "storage_mb", 2 * 1000),
+        ("limits", "memory_mb", 3000),
+        ("limits", "timeout_s", 3600),
+    ];
+    for (object, member, least) in least {
+        assert!(line[object][member].as_f64().unwrap() >= least.into(), "{member}: {}", line[object]);
+    }
+}
+
+#[test]
+fn seal_has_a_flag_for_each_of_the_agents_options() {
+    let repository = tempfile::tempdir().unwrap();
+    write_files(repository.path(), [("src/a", "")]);
+    let flags = "--agent repository --max-turns 7 --max-cost-usd 0.5 --max-output-tokens 99 --temperature 0.25 \
+        --system-prompt Hello --command-timeout-s 5 --request-timeout-s 6 --max-conversation-bytes 3000000 \
+        --max-tool-output-bytes 100 --max-response-bytes 2000 --writable-prefix src/ --env A=b=c --image base:1";
+    let sealed = seal(repository.path(), &flags.split(' ').collect::<Vec<_>>());
+    let expected = json!({
+        "kind": "repository", "max_turns": 7, "max_cost_usd": 0.5, "max_output_tokens": 99, "temperature": 0.25,
+        "system_prompt": "Hello", "command_timeout_s": 5.0, "request_timeout_s": 6.0,
+        "max_conversation_bytes": 3_000_000, "max_request_bytes": 3_500_000, "max_tool_output_bytes": 100,
+        "max_response_bytes": 2000, "writable_prefixes": ["src/"], "env": {"A": "b=c"},
+    });
+    assert_eq!(sealed.code, Some(0), "{}", sealed.stderr);
+    assert_eq!(sealed.lines[0]["agent"], expected);
+    assert_eq!(sealed.lines[0]["environment"]["image"], "base:1");
+}
+
+#[test]
 fn seal_names_each_mistake() {
     let repository = tempfile::tempdir().unwrap();
-    let cases: [(&[&str], &str); 7] = [
+    let cases: [(&[&str], &str); 12] = [
         (&["--max-cost", "1"], "not to seal"),
         (&["--model", "gpt"], "openai/gpt-6-luna"),
         (&["--model", "openai/gpt-6.1-sol"], "--provider azure/us or azure/eu"),
         (&["--cell-id", "demo"], "task:base:w0"),
         (&["--task", " "], "blank"),
-        (&["--pids", "999"], "limits.pids"),
+        (&["--pids", "99999"], "limits.pids"),
         (&["--agent", "command"], "-- PROGRAM"),
+        (&["--agent", "oracle"], "benchmark task"),
+        (&["--arm", "a"], "not with --task"),
+        (&["--max-turns", "5"], "agent.max_turns"),
+        (&["--max-cost-usd", "inf"], "expected a number"),
+        (&["--env", "A"], "NAME=VALUE"),
     ];
     for (options, words) in cases {
         let sealed = seal(repository.path(), options);

@@ -1,0 +1,207 @@
+//! Seals published tasks. One that cannot run faithfully is named with the reason, and the rest go on.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use globset::{Glob, GlobSet};
+
+use super::agent::Kind;
+use super::line::{Sealer, Task};
+use super::{harbor, rows};
+use crate::contract::CellId;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "For a benchmark")]
+pub struct BenchmarkFlags {
+    /// The middle of each cell id, <task>:<arm>:w<n> [default: the agent and the model]
+    #[arg(long, value_name = "NAME")]
+    arm: Option<String>,
+    /// Seal only the tasks whose name matches; can be repeated
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<Glob>,
+    /// Leave out the tasks whose name matches; can be repeated
+    #[arg(long, value_name = "GLOB")]
+    except: Vec<Glob>,
+    #[command(flatten)]
+    tasks: harbor::TaskFlags,
+}
+
+pub enum Source {
+    /// A directory in Harbor's or Pier's layout.
+    Task(PathBuf),
+    /// A file of SWE-bench rows.
+    Rows(PathBuf),
+}
+
+impl BenchmarkFlags {
+    pub fn refuse_for_a_repository(&self) -> Result<()> {
+        let any_given =
+            self.arm.is_some() || !self.only.is_empty() || !self.except.is_empty() || self.tasks.any_given();
+        ensure!(
+            !any_given,
+            "--arm, --only, --except, --build, --without-network and --task-var go with a benchmark, not with --task"
+        );
+        Ok(())
+    }
+}
+
+pub fn find(paths: &[PathBuf]) -> Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    for path in paths {
+        sources.extend(find_in(path).with_context(|| path.display().to_string())?);
+    }
+    Ok(sources)
+}
+
+fn find_in(path: &Path) -> Result<Vec<Source>> {
+    if path == Path::new("-") || !path.metadata()?.is_dir() {
+        return Ok(vec![Source::Rows(path.to_owned())]);
+    }
+    if has_config(path) {
+        return Ok(vec![Source::Task(path.to_owned())]);
+    }
+    let mut directories = subdirectories(path)?;
+    if directories.iter().any(|directory| has_config(directory)) {
+        // One that has lost its task.toml is refused by name, and not passed over.
+        directories.retain(|directory| has_config(directory) || directory.join("instruction.md").exists());
+        return Ok(directories.into_iter().map(Source::Task).collect());
+    }
+    let is_set = |directory: &&PathBuf| subdirectories(directory).is_ok_and(|all| all.iter().any(|it| has_config(it)));
+    match directories.iter().find(is_set) {
+        Some(set) => bail!("it is no set of tasks, but {} is; to seal it as a repository, pass --task", set.display()),
+        None => bail!("it has no task.toml, nor have its directories; to seal a repository, pass --task and --cell-id"),
+    }
+}
+
+fn has_config(directory: &Path) -> bool {
+    directory.join("task.toml").symlink_metadata().is_ok()
+}
+
+/// In order of name. A set can be made of symlinks to tasks.
+fn subdirectories(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut directories = Vec::new();
+    for entry in directory.read_dir()? {
+        let path = entry?.path();
+        if path.is_dir() {
+            directories.push(path);
+        }
+    }
+    directories.sort();
+    Ok(directories)
+}
+
+pub fn seal(sources: &[Source], flags: &BenchmarkFlags, sealer: &Sealer) -> Result<ExitCode> {
+    let mut set = Set::new(flags, sealer)?;
+    for source in sources {
+        match source {
+            Source::Task(directory) => set.add_task(directory)?,
+            Source::Rows(file) => set.add_rows(file)?,
+        }
+    }
+    ensure!(
+        set.sealed + set.refused > 0,
+        "--only and --except leave no task; a name is a directory's, or an instance_id"
+    );
+    if set.refused == 0 {
+        return Ok(ExitCode::SUCCESS);
+    }
+    log::error!("{} of {} tasks are refused", set.refused, set.sealed + set.refused);
+    Ok(ExitCode::FAILURE)
+}
+
+/// The tasks so far.
+struct Set<'a> {
+    sealer: &'a Sealer<'a>,
+    task_flags: &'a harbor::TaskFlags,
+    arm: String,
+    only: GlobSet,
+    except: GlobSet,
+    cells: HashSet<CellId>,
+    sealed: u64,
+    refused: u64,
+}
+
+impl<'a> Set<'a> {
+    fn new(flags: &'a BenchmarkFlags, sealer: &'a Sealer) -> Result<Self> {
+        let arm = flags.arm.clone().unwrap_or_else(|| as_name(&sealer.agent.label()));
+        ensure!(first_cell("task", &arm).is_ok(), "--arm {arm:?} must match [A-Za-z0-9][A-Za-z0-9_.-]*");
+        Ok(Self {
+            sealer,
+            task_flags: &flags.tasks,
+            arm,
+            only: GlobSet::new(&flags.only)?,
+            except: GlobSet::new(&flags.except)?,
+            cells: HashSet::new(),
+            sealed: 0,
+            refused: 0,
+        })
+    }
+
+    fn add_task(&mut self, directory: &Path) -> Result<()> {
+        // `.` has no name of its own.
+        let named = if directory.file_name().is_some() { directory.to_owned() } else { directory.canonicalize()? };
+        let name = named.file_name().unwrap_or_default().to_string_lossy();
+        if !self.is_picked(&name) {
+            return Ok(());
+        }
+        let task = harbor::read(directory, self.task_flags, self.sealer);
+        self.add(&name, &as_name(&name), task)
+    }
+
+    fn add_rows(&mut self, file: &Path) -> Result<()> {
+        ensure!(
+            self.sealer.agent.kind != Kind::Oracle,
+            "--agent oracle needs a task's directory; SWE-bench's own grader runs the reference patches of rows"
+        );
+        for row in rows::read(file).with_context(|| file.display().to_string())? {
+            match row {
+                // The id is kept as it is, since predictions must name it.
+                Ok(row) if self.is_picked(&row.instance_id) => {
+                    self.add(&row.instance_id, &row.instance_id, Ok(row.to_task(self.sealer)))?;
+                }
+                Ok(_) => {}
+                Err(bad) => self.refuse(&format!("{}:{}", file.display(), bad.line), &anyhow!(bad.why)),
+            }
+        }
+        Ok(())
+    }
+
+    fn is_picked(&self, name: &str) -> bool {
+        (self.only.is_empty() || self.only.is_match(name)) && !self.except.is_match(name)
+    }
+
+    /// Only a failure of stdout is an error.
+    fn add(&mut self, name: &str, subject: &str, task: Result<Task>) -> Result<()> {
+        let sealed = task.and_then(|task| {
+            let cell = first_cell(subject, &self.arm)?;
+            ensure!(self.cells.insert(cell.clone()), "an earlier task has the name {subject}");
+            Ok((self.sealer.seal(&cell, task)?, cell))
+        });
+        match sealed {
+            Ok((line, cell)) => {
+                self.sealed += 1;
+                self.sealer.print(&cell, line)?;
+            }
+            Err(why) => self.refuse(name, &why),
+        }
+        Ok(())
+    }
+
+    fn refuse(&mut self, name: &str, why: &anyhow::Error) {
+        log::error!("refused {name}: {why:#}");
+        self.refused += 1;
+    }
+}
+
+fn first_cell(subject: &str, arm: &str) -> Result<CellId> {
+    CellId::try_from(format!("{subject}:{arm}:w0")).map_err(anyhow::Error::msg)
+}
+
+/// The text with `-` for each character that a cell id cannot hold.
+fn as_name(text: &str) -> String {
+    let is_allowed = |character: char| character.is_ascii_alphanumeric() || "_.-".contains(character);
+    let name = text.replace(|character| !is_allowed(character), "-");
+    name.trim_start_matches(['_', '.', '-']).to_owned()
+}
