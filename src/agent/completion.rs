@@ -3,14 +3,17 @@
 use std::fmt::Write;
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Actor, Notes, function, request_too_large, task_text, turn};
+use super::actor::{Actor, Notes};
+use super::turn::{self, function, parse_arguments};
+use crate::chat::{Message, Tool, ToolChoice};
 use crate::contract::CandidateCause::StorageExhausted;
 use crate::contract::RejectionCause::InvalidPackage;
 use crate::contract::{GaveUp, Rejection, Request, Stop, as_text};
-use crate::frames;
-use crate::model::Route;
+use crate::evidence::Event;
+use crate::frames::StoreAnswer;
+use crate::model::{Encoded, Prompt, Route};
 
 pub const SYSTEM_PROMPT: &str = "You are a careful software engineer. Read the task and the files that come with it, \
     then call submit_output exactly once, with your complete answer as `source`. Nothing else that you write is kept.";
@@ -22,40 +25,71 @@ struct Arguments {
     source: String,
 }
 
-pub async fn run(agent: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Notes) -> Result<(), Stop> {
-    let body = request(agent.request, system_prompt, &agent.model.route);
-    for message in body["messages"].as_array().into_iter().flatten() {
-        agent.model.record.message(message.clone(), None);
+pub async fn run(actor: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Notes) -> Result<(), Stop> {
+    let Actor { request, model, sandbox, .. } = *actor;
+    let messages = messages(request, system_prompt);
+    let encoded = messages.each_ref().map(|message| model.encode(message));
+    for message in messages {
+        model.record.message(message, None);
     }
-    let turn = turn::ask(agent.model, body).await?;
-    let arguments = match &turn.calls[..] {
-        [call] if call.name == TOOL => call.parse::<Arguments>().ok(),
-        _ => None,
-    };
-    let source = arguments.map(|it| it.source).filter(|source| !source.is_empty()).ok_or(GaveUp::InvalidToolCall)?;
-    let stored = agent.sandbox.ask(frames::StoreAnswer(source.clone())).await?;
-    stored.map_err(|why| StorageExhausted.because(format!("the output does not fit /submission: {why}")))?;
+    let turn = turn::ask(model, &prompt(request, &model.route, &encoded, &tools()), request.rules).await?;
+    let source = source_in(&turn.message)?;
+    if source.is_empty() && !request.rules.accepts_empty_answer {
+        return Err(GaveUp::InvalidToolCall.into());
+    }
+    model.record.event(Event::SUBMITTED, json!({"source": source}));
+    if !source.is_empty() {
+        let stored = sandbox.ask(StoreAnswer(source.clone())).await?;
+        stored.map_err(|why| StorageExhausted.because(format!("the output does not fit /submission: {why}")))?;
+    }
     notes.output = Some(source);
     Ok(())
 }
 
-pub fn tools() -> Value {
-    let source = json!({"source": {"type": "string", "description": "The complete answer."}});
-    json!([function(TOOL, "Submit the answer. Call this exactly once.", source)])
+fn source_in(message: &Message) -> Result<String, Stop> {
+    match &message.tool_calls[..] {
+        [] => Err(turn::without_a_call(message)),
+        [call] if call.name == TOOL => match parse_arguments(&call.arguments) {
+            Ok(Arguments { source }) => Ok(source),
+            Err(_) => Err(GaveUp::InvalidToolCall.into()),
+        },
+        _ => Err(GaveUp::InvalidToolCall.into()),
+    }
 }
 
-pub fn request(request: &Request, system_prompt: Option<&str>, route: &Route) -> Value {
-    let mut task = task_text(&request.package);
+pub fn tools() -> [Tool; 1] {
+    let source = json!({"source": {"type": "string", "description": "The complete answer."}});
+    [function(TOOL, "Submit the answer. Call this exactly once.", source)]
+}
+
+fn messages(request: &Request, system_prompt: Option<&str>) -> [Message; 2] {
+    let mut task = request.agent.task_text(&request.package);
     for (path, text) in text_files(request) {
         let _ = write!(task, "\n\n<file path={}>\n{text}\n</file>", json!(path));
     }
-    let system = json!({"role": "system", "content": system_prompt.unwrap_or(SYSTEM_PROMPT)});
-    let mut body = json!({"messages": [system, {"role": "user", "content": task}], "tools": tools()});
-    if route.forced_tool_choice {
-        body["tool_choice"] = json!({"type": "function", "function": {"name": TOOL}});
-        route.adapt_tool_choice(&mut body);
+    [Message::system(system_prompt.unwrap_or(SYSTEM_PROMPT)), Message::user(task)]
+}
+
+fn prompt<'a>(request: &'a Request, route: &Route, messages: &'a [Encoded], tools: &'a [Tool]) -> Prompt<'a> {
+    Prompt {
+        messages: messages.iter().collect(),
+        tools,
+        tool_choice: if route.forces_tool_choice() { ToolChoice::Named(TOOL) } else { ToolChoice::Auto },
+        temperature: None,
+        reasoning_effort: request.agent.reasoning_effort.as_deref(),
+        is_one_of_many: false,
     }
-    body
+}
+
+/// Or a lower bound that is already over the limit, which spares building a request many times too large.
+pub fn first_request_bytes(request: &Request, system_prompt: Option<&str>, route: &Route) -> usize {
+    let calls = &request.agent.calls;
+    let file_bytes = text_files(request).map(|(_, text)| text.len()).sum();
+    if file_bytes > calls.max_request_bytes {
+        return file_bytes;
+    }
+    let encoded = messages(request, system_prompt).map(|message| route.encode(&message));
+    route.request_bytes(&prompt(request, route, &encoded, &tools()), calls.max_output_tokens)
 }
 
 pub fn check(request: &Request) -> Result<(), Rejection> {
@@ -64,11 +98,7 @@ pub fn check(request: &Request) -> Result<(), Rejection> {
             "package: workspace/output is where the completion agent's answer goes; rename it or use another agent",
         ));
     }
-    // Spares building a request many times too large.
-    match text_files(request).map(|(_, text)| text.len()).sum() {
-        bytes if bytes > request.agent.calls.max_request_bytes => Err(request_too_large(request, bytes)),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 fn text_files(request: &Request) -> impl Iterator<Item = (&str, &str)> {

@@ -1,9 +1,11 @@
 //! What known installed agents need. Every profile applies to every run, so that an agent started from a shell or a
 //! wrapper script works and is captured too.
 //!
-//! In these strings, `{session}` is the run's log directory, `{relay}` the relay's origin and `{model}` the route's model.
+//! In these strings, `{session}` is the run's log directory, `{package}` the package's, `{relay}` the relay's origin
+//! and `{model}` the route's model.
 
-use super::Session;
+use super::session::Session;
+use crate::contract::Request;
 use crate::frames::RELAY_PORT;
 
 pub struct Profile {
@@ -25,7 +27,8 @@ pub enum Step {
 
 const DUMMY_KEY: &str = "pier-bridge-relay";
 
-const FOR_ALL: [(&str, &str); 4] = [
+const FOR_ALL: [(&str, &str); 5] = [
+    ("PIER_TASK_FILE", "{package}/instruction.md"),
     ("PIER_MODEL", "{model}"),
     ("OPENAI_BASE_URL", "{relay}/v1"),
     ("OPENAI_API_KEY", DUMMY_KEY),
@@ -125,18 +128,46 @@ pub fn traced_agents<'a>(paths: impl Iterator<Item = &'a str> + Clone) -> impl I
     PROFILES.iter().filter(has_trace).map(|profile| profile.name)
 }
 
-pub fn env(session: &Session, model: &str) -> Vec<(String, String)> {
-    let variables = FOR_ALL.iter().chain(PROFILES.iter().flat_map(|profile| profile.env));
-    variables.map(|(name, value)| (name.to_string(), fill_in(value, session, model))).collect()
+/// What fills the placeholders.
+pub struct Blanks<'a> {
+    session: String,
+    package: String,
+    model: &'a str,
 }
 
-/// The model's name goes in last, so that nothing in it is taken for a placeholder.
-pub fn fill_in(template: &str, session: &Session, model: &str) -> String {
-    let text = template
-        .replace("{session}", &session.directory())
-        .replace("{relay}", &format!("http://127.0.0.1:{RELAY_PORT}"));
-    match text.contains("{quoted model}") {
-        true => text.replace("{quoted model}", &toml::Value::from(model).to_string()),
-        false => text.replace("{model}", model),
+impl<'a> Blanks<'a> {
+    pub fn new(request: &'a Request, session: &Session) -> Self {
+        Self { session: session.directory(), package: request.places().package, model: &request.route.model }
+    }
+
+    pub fn env(&self) -> Vec<(String, String)> {
+        let variables = FOR_ALL.iter().chain(PROFILES.iter().flat_map(|profile| profile.env));
+        variables.map(|(name, value)| (name.to_string(), self.fill(value))).collect()
+    }
+
+    /// The model's name goes in last, so that nothing in it is taken for a placeholder.
+    pub fn fill(&self, template: &str) -> String {
+        let text = template
+            .replace("{session}", &self.session)
+            .replace("{package}", &self.package)
+            .replace("{relay}", &format!("http://127.0.0.1:{RELAY_PORT}"));
+        if text.contains("{quoted model}") {
+            return text.replace("{quoted model}", &toml::Value::from(self.model).to_string());
+        }
+        text.replace("{model}", self.model)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_models_name_stays_text() {
+        let model = "a\"\n{relay}{model}";
+        let blanks = Blanks { session: "/s".into(), package: "/p".into(), model };
+        assert_eq!(blanks.fill("{session} {package} {model}"), format!("/s /p {model}"));
+        let config: toml::Table = blanks.fill(CODEX_CONFIG).parse().unwrap();
+        assert_eq!(config["model"].as_str(), Some(model));
     }
 }

@@ -2,10 +2,15 @@
 
 use std::fmt::Write;
 
-use crate::frames::{Excerpt, Page};
+use crate::evidence::ToolReply;
+use crate::frames::Page;
+use crate::frames::cut::{Excerpt, ends};
 
 /// Room for the longest note about a cut.
 const NOTE_BYTES: usize = 112;
+/// An error can quote what the model sent.
+const MAX_ERROR_CHARS: usize = 500;
+const ERROR: &str = "error: ";
 
 pub struct Reply {
     /// The first line, and any notes after it.
@@ -21,76 +26,175 @@ enum Body {
         tail: String,
         total: u64,
     },
-    Page {
-        text: String,
-        start_line: u64,
-        cut: bool,
-        file_bytes: u64,
-    },
+    Page(Page, Position),
+    /// An earlier attempt rendered it.
+    Recorded(ToolReply),
+}
+
+/// Where in a file a page starts.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub line: u64,
+    /// `None` if the model has no way to name one.
+    pub byte: Option<u64>,
 }
 
 impl Reply {
+    pub fn plain(text: impl Into<String>) -> Self {
+        Self { heading: text.into(), body: Body::None }
+    }
+
     pub fn error(message: impl std::fmt::Display) -> Self {
-        // It can quote what the model sent.
-        let message: String = message.to_string().chars().take(500).collect();
-        Self { heading: format!("error: {message}\n"), body: Body::None }
+        let message: String = message.to_string().chars().take(MAX_ERROR_CHARS).collect();
+        Self::long_error(&message)
+    }
+
+    /// For words of the bridge's own.
+    pub fn long_error(message: &str) -> Self {
+        Self::plain(format!("{ERROR}{message}\n"))
     }
 
     pub fn exit(code: i32) -> Self {
-        Self { heading: format!("exit={code}\n"), body: Body::None }
+        Self::plain(format!("exit={code}\n"))
+    }
+
+    pub fn recorded(reply: ToolReply) -> Self {
+        Self { heading: String::new(), body: Body::Recorded(reply) }
     }
 
     pub fn with_output(self, output: &Excerpt) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        let (head, tail) = match output.dropped() {
-            0 => (text(&[&output.head[..], &output.tail].concat()), String::new()),
-            _ => (text(&output.head), text(&output.tail)),
+        let body = if output.dropped() == 0 {
+            let whole = [&output.head[..], &output.tail].concat();
+            Body::Output { head: text(&whole), tail: String::new(), total: output.total }
+        } else {
+            Body::Output { head: text(&output.head), tail: text(&output.tail), total: output.total }
         };
-        Self { body: Body::Output { head, tail, total: output.total }, ..self }
+        Self { body, ..self }
     }
 
-    pub fn with_page(self, page: &Page, start_line: u64) -> Self {
-        let text = String::from_utf8_lossy(&page.bytes).into_owned();
-        Self { body: Body::Page { text, start_line, cut: page.cut, file_bytes: page.file_bytes }, ..self }
+    pub fn with_page(self, page: Page, start: Position) -> Self {
+        Self { body: Body::Page(page, start), ..self }
     }
 
     pub fn mention(&mut self, note: &str) {
         let _ = writeln!(self.heading, "[{note}]");
     }
 
-    pub fn mention_oom_kills(&mut self, count: u64) {
-        if count > 0 {
-            self.mention(&format!(
-                "out of memory: the kernel's OOM killer ended {count} process(es) at the memory limit"
-            ));
-        }
+    /// The first line, which says how the call ended.
+    pub fn status(&self) -> &str {
+        let text = match &self.body {
+            Body::Recorded(reply) => &reply.text,
+            _ => &self.heading,
+        };
+        text.lines().next().unwrap_or_default()
+    }
+
+    pub fn is_error(&self) -> bool {
+        self.status().starts_with(ERROR)
     }
 
     /// At most `limit` bytes, unless that is too few even to say what was cut.
-    pub fn render(&self, limit: usize) -> String {
-        let (heading, room) = (&self.heading, limit.saturating_sub(self.heading.len()));
+    pub fn render(&self, limit: usize) -> ToolReply {
+        let room = limit.saturating_sub(self.heading.len());
         let room_when_cut = room.saturating_sub(NOTE_BYTES);
+        let whole = |body: &str| ToolReply { text: [&self.heading, body].concat(), truncated: false };
+        let cut = |body: String| ToolReply { truncated: true, ..whole(&body) };
         match &self.body {
-            Body::None => heading.clone(),
-            Body::Output { head, tail, .. } if tail.is_empty() && head.len() <= room => format!("{heading}{head}"),
+            Body::None => whole(""),
+            Body::Output { head, tail, .. } if tail.is_empty() && head.len() <= room => whole(head),
             Body::Output { head, tail, total } => {
                 let tail = if tail.is_empty() { head } else { tail };
-                let start = &head[..head.floor_char_boundary(room_when_cut / 2)];
-                let end = &tail[tail.ceil_char_boundary(tail.len().saturating_sub(room_when_cut / 2))..];
-                format!("{heading}{start}\n[cut here; the whole output had {total} bytes]\n{end}")
+                let (start, end) = ends(head, tail, room_when_cut / 2);
+                cut(format!("{start}\n[cut here; the whole output had {total} bytes]\n{end}"))
             }
-            Body::Page { text, cut: false, .. } if text.len() <= room => format!("{heading}{text}"),
-            Body::Page { text, start_line, file_bytes, .. } => {
-                let fitting = &text[..text.floor_char_boundary(room_when_cut)];
-                let Some(end) = fitting.rfind('\n') else {
-                    let next = start_line + 1;
-                    return format!(
-                        "{heading}{fitting}\n[line cut; run_command can show the rest] next start_line={next}"
-                    );
-                };
-                let (lines, next) = (&fitting[..=end], start_line + fitting.matches('\n').count() as u64);
-                format!("{heading}{lines}[partial page of a file of {file_bytes} bytes] next start_line={next}")
+            Body::Page(page, start) => {
+                let text = String::from_utf8_lossy(&page.bytes);
+                if !page.cut && text.len() <= room {
+                    return whole(&text);
+                }
+                cut(partial_page(page, *start, room_when_cut))
             }
+            // It fitted before, unless it is from a turn that was interrupted.
+            Body::Recorded(ToolReply { text, truncated }) if text.len() <= room.max(MAX_ERROR_CHARS * 4) => {
+                ToolReply { text: text.clone(), truncated: *truncated }
+            }
+            Body::Recorded(ToolReply { text, .. }) => {
+                let (start, end) = ends(text, text, room_when_cut / 2);
+                cut(format!("{start}\n[cut here]\n{end}"))
+            }
+        }
+    }
+}
+
+/// As many whole lines as fit `room`, else a part of the first, and a note that says where to go on.
+fn partial_page(page: &Page, start: Position, room: usize) -> String {
+    let fitting = fitting_start(&page.bytes, room);
+    if let Some(end) = memchr::memrchr(b'\n', fitting) {
+        let lines = String::from_utf8_lossy(&fitting[..=end]);
+        let next = start.line + lines.matches('\n').count() as u64;
+        return format!("{lines}[partial page of a file of {} bytes] next start_line={next}", page.file_bytes);
+    }
+    let part = String::from_utf8_lossy(fitting);
+    match start.byte {
+        Some(byte) => {
+            let next = byte + fitting.len() as u64;
+            format!("{part}\n[line cut; go on with start_byte={next}] next start_line={}", start.line)
+        }
+        None => format!("{part}\n[line cut; run_command can show the rest] next start_line={}", start.line + 1),
+    }
+}
+
+/// The longest start whose text has at most `room` bytes. What is not UTF-8 grows into replacement characters.
+fn fitting_start(bytes: &[u8], mut room: usize) -> &[u8] {
+    let mut length = 0;
+    for chunk in bytes.utf8_chunks() {
+        let valid = chunk.valid();
+        let needed = valid.len() + char::REPLACEMENT_CHARACTER.len_utf8();
+        if needed > room {
+            return &bytes[..length + valid.floor_char_boundary(room)];
+        }
+        room -= needed;
+        length += valid.len() + chunk.invalid().len();
+    }
+    bytes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn page(bytes: &[u8], byte: Option<u64>) -> Reply {
+        let page = Page { bytes: bytes.to_vec().into(), cut: false, file_bytes: bytes.len() as u64 };
+        Reply::exit(0).with_page(page, Position { line: 5, byte })
+    }
+
+    #[test]
+    fn a_page_says_where_the_next_one_starts() {
+        let limit = "exit=0\n".len() + NOTE_BYTES + 6;
+        let long = |start: &[u8]| [start, &[b'x'; 200]].concat();
+        let cases = [
+            (page(b"a\nb", None), "a\nb"),
+            (page(&long(b"a\nb\n"), None), "a\nb\n[partial page of a file of 204 bytes] next start_line=7"),
+            (page(&long(b""), None), "xxxxxx\n[line cut; run_command can show the rest] next start_line=6"),
+            (page(&long(b""), Some(10)), "xxxxxx\n[line cut; go on with start_byte=16] next start_line=5"),
+            (page(&long("xxxxxé".as_bytes()), Some(0)), "xxxxx\n[line cut; go on with start_byte=5] next start_line=5"),
+            (page(&long(b"\xff"), Some(0)), "\u{fffd}xxx\n[line cut; go on with start_byte=4] next start_line=5"),
+        ];
+        for (reply, body) in cases {
+            let expected = ToolReply { text: format!("exit=0\n{body}"), truncated: body.contains('[') };
+            assert_eq!(reply.render(limit), expected);
+        }
+    }
+
+    #[test]
+    fn long_output_keeps_its_ends_within_the_limit() {
+        let mut output = Excerpt::default();
+        output.push(format!("start{}end", "é".repeat(5000)).as_bytes(), 1000);
+        for limit in [200, 201, 1000, 2000] {
+            let ToolReply { text, truncated } = Reply::exit(1).with_output(&output).render(limit);
+            assert!(text.starts_with("exit=1\nstart") && text.ends_with("end") && text.contains("10008 bytes"));
+            assert!(truncated && text.len() <= limit, "{limit}");
         }
     }
 }

@@ -1,89 +1,91 @@
 //! One exchange with the model, for the two agents that the bridge itself prompts.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::contract::{GaveUp, Stop};
-use crate::evidence::text_of;
-use crate::model::{Api, Model, was_cut_off};
+use crate::chat::{Message, Tool};
+use crate::contract::{GaveUp, Rules, Stop};
+use crate::evidence::Event;
+use crate::model::{Ending, Model, Prompt, Turn};
 
-pub struct Turn {
-    /// The assistant's message, as it goes back to the provider.
-    pub message: Value,
-    /// Never empty.
-    pub calls: Vec<ToolCall>,
-}
-
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    pub arguments: String,
-}
-
-/// Records the model's message, and stops the agent unless that calls a tool.
-pub async fn ask(model: &Arc<Model>, body: impl serde::Serialize) -> Result<Turn, Stop> {
-    let reply = model.call(Api::Chat, body, model.limits.max_output_tokens).await?;
-    let choice = reply.response?["choices"][0].take();
-    let said = &choice["message"];
-    let listed = said["tool_calls"].as_array().into_iter().flatten().enumerate();
-    let calls: Vec<_> = listed.map(|(index, call)| ToolCall::new(call, reply.call, index)).collect();
-
-    let mut message = json!({"role": "assistant", "content": said["content"]});
-    // Gemini answers 400 unless this comes back unchanged.
-    if !said["reasoning_details"].is_null() {
-        message["reasoning_details"] = said["reasoning_details"].clone();
-    }
-    let mut recorded = message.clone();
-    for key in ["reasoning", "refusal"].into_iter().filter(|key| !said[key].is_null()) {
-        recorded[key] = said[key].clone();
-    }
-    if !calls.is_empty() {
-        recorded["tool_calls"] = calls.iter().map(|call| call.to_json(&call.name, &call.arguments)).collect();
-        message["tool_calls"] = calls.iter().map(ToolCall::to_acceptable_json).collect();
-    }
-    model.record.message(recorded, Some(reply.call));
-
-    if was_cut_off(&choice) {
+/// Records the model's message, and stops the agent if the token cap cut that off.
+pub async fn ask(model: &Arc<Model>, prompt: &Prompt<'_>, rules: Rules) -> Result<Turn, Stop> {
+    let mut turn = model.ask(prompt).await?;
+    mend_ids(&mut turn.message, turn.number, rules.forgives);
+    model.record.message(turn.message.clone(), Some(turn.call));
+    if turn.ending == Ending::CutOff {
+        model.record.event(Event::OUTPUT_CUT_OFF, Value::Null);
         return Err(GaveUp::OutputTokenLimit.into());
     }
-    if calls.is_empty() {
-        let is_silent = [&said["content"], &said["refusal"]].iter().all(|text| text_of(text).trim().is_empty());
-        return Err(if is_silent { GaveUp::EmptyReply } else { GaveUp::NoToolCall }.into());
-    }
-    Ok(Turn { message, calls })
+    Ok(turn)
 }
 
-impl ToolCall {
-    fn new(call: &Value, turn: usize, index: usize) -> Self {
-        let id = call["id"].as_str().filter(|id| !id.is_empty());
-        Self {
-            id: id.map_or_else(|| format!("call_{turn}_{index}"), str::to_owned),
-            name: call["function"]["name"].as_str().unwrap_or_default().to_owned(),
-            arguments: match &call["function"]["arguments"] {
-                Value::String(text) => text.clone(),
-                Value::Null => String::new(),
-                other => other.to_string(),
-            },
+/// How a message without a tool call ends a trial.
+pub fn without_a_call(message: &Message) -> Stop {
+    if message.text().trim().is_empty() { GaveUp::EmptyReply.into() } else { GaveUp::NoToolCall.into() }
+}
+
+/// Strict providers refuse a history with an odd id. An id that repeats across turns stays: a provider that wrote it
+/// takes it back, and may have signed its reasoning with it.
+fn mend_ids(message: &mut Message, turn: u32, mends_odd_ones: bool) {
+    let mut taken = HashSet::new();
+    for (index, call) in message.tool_calls.iter_mut().enumerate() {
+        let is_odd = !is_plain_id(&call.id) || taken.contains(&call.id);
+        if call.id.is_empty() || (is_odd && mends_odd_ones) {
+            call.id = format!("call_{}_{index}", turn - 1);
+            while taken.contains(&call.id) {
+                call.id.push('_');
+            }
         }
+        taken.insert(call.id.clone());
     }
+}
 
-    fn to_json(&self, name: &str, arguments: &str) -> Value {
-        json!({"id": self.id, "type": "function", "function": {"name": name, "arguments": arguments}})
+fn is_plain_id(id: &str) -> bool {
+    // Kimi's are like `functions.read_file:0`, and it needs them back in that form.
+    let (rest, marks) = id.strip_prefix("functions.").map_or((id, "_-"), |rest| (rest, "_-:"));
+    rest.chars().all(|character| character.is_ascii_alphanumeric() || marks.contains(character))
+}
+
+/// The error is the model's mistake, in words for the model.
+pub fn parse_arguments<T: DeserializeOwned>(arguments: &str) -> Result<T, String> {
+    if !arguments.trim_start().starts_with('{') {
+        return Err("the arguments must be a JSON object".into());
     }
+    serde_json::from_str(arguments).map_err(|error| format!("invalid arguments: {error}"))
+}
 
-    /// Providers refuse a history with a malformed call, which would turn the model's mistake into their error.
-    fn to_acceptable_json(&self) -> Value {
-        let is_name = (1..=64).contains(&self.name.len())
-            && self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
-        let is_object = serde_json::from_str::<Value>(&self.arguments).is_ok_and(|arguments| arguments.is_object());
-        self.to_json(if is_name { &self.name } else { "invalid_name" }, if is_object { &self.arguments } else { "{}" })
-    }
+/// A strict function: every parameter is required, and there are no others.
+pub fn function(name: &'static str, description: &str, parameters: Value) -> Tool {
+    let required: Vec<_> = parameters.as_object().into_iter().flat_map(|parameters| parameters.keys()).collect();
+    let schema =
+        json!({"type": "object", "properties": parameters, "required": required, "additionalProperties": false});
+    Tool { name, description: description.into(), parameters: schema, strict: true }
+}
 
-    pub fn parse<'a, T: serde::Deserialize<'a>>(&'a self) -> Result<T, String> {
-        if !self.arguments.trim_start().starts_with('{') {
-            return Err("the arguments must be a JSON object".into());
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chat::ToolCall;
+
+    #[test]
+    fn ids_are_mended_only_where_a_provider_would_refuse_them() {
+        let cases: [(&[&str], bool, &[&str]); 6] = [
+            (&["toolu_01-A", "functions.read_file:0"], true, &["toolu_01-A", "functions.read_file:0"]),
+            (&["a", "a", "a b", "é", "a.b"], true, &["a", "call_2_1", "call_2_2", "call_2_3", "call_2_4"]),
+            (&["call_2_1", ""], true, &["call_2_1", "call_2_1_"]),
+            (&["", "call_2_0"], true, &["call_2_0", "call_2_1"]),
+            (&["a", "a", "a b"], false, &["a", "a", "a b"]),
+            (&["a", ""], false, &["a", "call_2_1"]),
+        ];
+        for (ids, mends_odd_ones, expected) in cases {
+            let tool_calls = ids.iter().map(|id| ToolCall::new(*id, "f", "{}")).collect();
+            let mut message = Message { tool_calls, ..Message::default() };
+            mend_ids(&mut message, 3, mends_odd_ones);
+            assert_eq!(message.tool_calls.iter().map(|call| &call.id).collect::<Vec<_>>(), expected);
         }
-        serde_json::from_str(&self.arguments).map_err(|error| format!("invalid arguments: {error}"))
     }
 }

@@ -1,53 +1,60 @@
 //! The trajectory as ATIF v1.7, which Pier and Harbor read.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::trajectory::{Trajectory, to_float};
+use super::call::{Call, Tokens};
+use super::trajectory::{Trajectory, arguments_object, to_float};
+use crate::chat::{Message, Role, ToolCall};
+
+#[derive(Default, Serialize)]
+struct Step<'a> {
+    step_id: usize,
+    source: &'static str,
+    message: Cow<'a, str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    model_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<StepCall<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metrics: Option<Metrics>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    observation: Option<Observation<'a>>,
+}
+
+#[derive(Serialize)]
+struct StepCall<'a> {
+    tool_call_id: &'a str,
+    function_name: &'a str,
+    arguments: Value,
+}
+
+#[derive(Serialize)]
+struct Metrics {
+    prompt_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    cached_tokens: Option<u64>,
+    cost_usd: Option<f64>,
+}
+
+#[derive(Default, Serialize)]
+struct Observation<'a> {
+    results: Vec<CallResult<'a>>,
+}
+
+#[derive(Serialize)]
+struct CallResult<'a> {
+    source_call_id: &'a str,
+    content: Cow<'a, str>,
+}
 
 pub fn transcript(trajectory: &Trajectory, session_id: &str, agent: &str, model: &str) -> Value {
-    let calls: HashMap<_, _> = trajectory.responses.iter().filter_map(|call| Some((call.message?, call))).collect();
-    let mut steps: Vec<Value> = Vec::new();
-    // Ids can repeat across turns, so a result belongs to the latest step that used its id.
-    let mut step_of_tool_call = HashMap::new();
-    for (index, message) in trajectory.messages.iter().enumerate() {
-        let text = text_of(&message["content"]);
-        let answered = message["tool_call_id"].as_str().and_then(|id| Some((id, *step_of_tool_call.get(id)?)));
-        if let Some((id, step)) = answered {
-            let step: &mut Value = &mut steps[step];
-            push(&mut step["observation"]["results"], json!({"source_call_id": id, "content": text}));
-            continue;
-        }
-        let source = match message["role"].as_str() {
-            Some("assistant") => "agent",
-            Some("system" | "developer") => "system",
-            _ => "user",
-        };
-        let mut step = json!({"step_id": steps.len() + 1, "source": source, "message": text});
-        if source == "agent" {
-            step["model_name"] = model.into();
-            if let Some(reasoning) = message["reasoning"].as_str() {
-                step["reasoning_content"] = reasoning.into();
-            }
-            if let Some(refusal) = message["refusal"].as_str().filter(|_| text.is_empty()) {
-                step["message"] = refusal.into();
-            }
-            for tool_call in message["tool_calls"].as_array().into_iter().flatten() {
-                let id = tool_call["id"].as_str().unwrap_or_default();
-                step_of_tool_call.insert(id, steps.len());
-                push(&mut step["tool_calls"], describe_tool_call(id, &tool_call["function"]));
-            }
-            if let Some(call) = calls.get(&index) {
-                step["metrics"] = json!(call.tokens);
-                step["metrics"]["cost_usd"] = json!(call.cost_usd.and_then(to_float));
-            }
-        }
-        steps.push(step);
-    }
-    if steps.is_empty() {
-        steps.push(json!({"step_id": 1, "source": "system", "message": "The trial ended before any message."}));
-    }
+    let steps = steps(trajectory, model);
     json!({
         "schema_version": "ATIF-v1.7",
         "session_id": session_id,
@@ -63,34 +70,81 @@ pub fn transcript(trajectory: &Trajectory, session_id: &str, agent: &str, model:
     })
 }
 
-fn describe_tool_call(id: &str, function: &Value) -> Value {
-    let raw = &function["arguments"];
-    let parsed = raw.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok()).filter(Value::is_object);
-    json!({
-        "tool_call_id": id,
-        "function_name": function["name"].as_str().unwrap_or_default(),
-        "arguments": parsed.unwrap_or_else(|| json!({"raw": raw})),
-    })
+/// Never empty, as ATIF demands.
+fn steps<'a>(trajectory: &'a Trajectory, model: &'a str) -> Vec<Step<'a>> {
+    let calls: HashMap<_, _> = trajectory.responses.iter().filter_map(|call| Some((call.message?, call))).collect();
+    let mut steps: Vec<Step> = Vec::new();
+    // Ids can repeat across turns, so a result belongs to the latest step that used its id.
+    let mut step_of_tool_call: HashMap<&str, usize> = HashMap::new();
+    for (index, message) in trajectory.messages.iter().enumerate() {
+        if let Some(id) = message.tool_call_id.as_deref()
+            && let Some(&step) = step_of_tool_call.get(id)
+        {
+            let result = CallResult { source_call_id: id, content: message.text() };
+            steps[step].observation.get_or_insert_default().results.push(result);
+            continue;
+        }
+        let step = match message.role {
+            Role::Assistant => agent_step(message, calls.get(&index).copied(), model),
+            Role::System | Role::Developer => Step { source: "system", ..Step::default() },
+            Role::User | Role::Tool => Step { source: "user", ..Step::default() },
+        };
+        for call in &step.tool_calls {
+            step_of_tool_call.insert(call.tool_call_id, steps.len());
+        }
+        steps.push(Step { step_id: steps.len() + 1, message: message.text(), ..step });
+    }
+    if steps.is_empty() {
+        let message = "The trial ended before any message.".into();
+        steps.push(Step { step_id: 1, source: "system", message, ..Step::default() });
+    }
+    steps
 }
 
-fn push(list: &mut Value, item: Value) {
-    match list.as_array_mut() {
-        Some(items) => items.push(item),
-        None => *list = Value::Array(vec![item]),
+fn agent_step<'a>(message: &'a Message, call: Option<&Call>, model: &'a str) -> Step<'a> {
+    Step {
+        source: "agent",
+        model_name: Some(model),
+        reasoning_content: message.reasoning.text(),
+        tool_calls: message.tool_calls.iter().map(step_call).collect(),
+        metrics: call.map(metrics),
+        ..Step::default()
     }
 }
 
-/// A message's content can be null, a string or a list of parts.
-pub fn text_of(content: &Value) -> String {
-    match content {
-        Value::String(text) => text.clone(),
-        Value::Array(parts) => {
-            let text = |part: &Value| match part["text"].as_str().or(part["refusal"].as_str()).or(part.as_str()) {
-                Some(text) => text.to_owned(),
-                None => format!("[{}]", part["type"].as_str().unwrap_or("content")),
-            };
-            parts.iter().map(text).collect::<Vec<_>>().join("\n")
-        }
-        _ => String::new(),
+fn step_call(call: &ToolCall) -> StepCall<'_> {
+    let arguments = arguments_object(&call.arguments).unwrap_or_else(|| json!({"raw": call.arguments}));
+    StepCall { tool_call_id: &call.id, function_name: &call.name, arguments }
+}
+
+fn metrics(call: &Call) -> Metrics {
+    let Tokens { prompt_tokens, completion_tokens, cached_tokens, .. } = call.tokens;
+    Metrics { prompt_tokens, completion_tokens, cached_tokens, cost_usd: call.cost_usd.and_then(to_float) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn steps_of(messages: Value) -> Value {
+        let trajectory = Trajectory { messages: serde_json::from_value(messages).unwrap(), ..Trajectory::default() };
+        json!(steps(&trajectory, "m"))
+    }
+
+    #[test]
+    fn a_result_belongs_to_the_latest_step_with_its_id() {
+        let asks = |arguments| {
+            let call = ToolCall::new("c", "f", arguments);
+            json!({"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]})
+        };
+        let reply = |id, text| json!({"role": "tool", "tool_call_id": id, "content": text});
+        let steps = steps_of(json!([asks("{}"), reply("c", "1"), asks("["), reply("c", "2"), reply("other", "3")]));
+
+        assert_eq!(steps[0]["observation"]["results"], json!([{"source_call_id": "c", "content": "1"}]));
+        assert_eq!(steps[1]["observation"]["results"], json!([{"source_call_id": "c", "content": "2"}]));
+        assert_eq!(steps[1]["tool_calls"][0]["arguments"], json!({"raw": "["}));
+        assert_eq!(steps[1]["reasoning_content"], "Hm.");
+        assert_eq!(steps[2], json!({"step_id": 3, "source": "user", "message": "3"}));
+        assert_eq!(steps_of(json!([]))[0]["source"], "system");
     }
 }

@@ -1,39 +1,42 @@
-//! `read_file`, `write_file` and `replace_in_file`. They touch regular files of the working copy and nothing else.
+//! `read_file`, `write_file` and `replace_in_file`. They touch regular files and nothing else.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Error, ErrorKind, Read};
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Error, ErrorKind, Read as _};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 
-use pier_bridge::frames::{FileQuestion, Page, Places};
+use pier_bridge::frames::{FileQuestion, Page, Places, Read, Replace, StoreAnswer, Target, Write};
+use rustix::fs::{FallocateFlags, PROC_SUPER_MAGIC, fallocate, fstatfs};
+use rustix::io::Errno;
 
 use crate::stream::Stream;
 
 /// A sparse file can be of any size, and the guest answers nothing else while it reads.
 const MAX_SKIPPED_BYTES: u64 = 256 << 20;
 const MAX_EDITED_BYTES: u64 = 8_000_000;
+/// The guest would see itself in the first two, and the third holds the guest.
+const OFF_LIMITS: [&str; 3] = ["/proc", "/sys", "/.pier"];
 
 pub fn answer(id: u32, question: FileQuestion, places: &Places, stream: &Stream) {
     match question {
-        FileQuestion::Read(it) => {
-            stream.serve(id, it, |it| read(places, &it.path, it.start_line, it.end_line, it.keep))
-        }
-        FileQuestion::Write(it) => stream.serve(id, it, |it| write(places, &it.path, &it.content)),
-        FileQuestion::Replace(it) => stream.serve(id, it, |it| replace(places, &it.path, &it.old, &it.new)),
-        FileQuestion::StoreAnswer(it) => stream.serve(id, it, |it| {
-            fs::write("/submission/output", &it.0)?;
-            write(places, "output", &it.0)
-        }),
+        FileQuestion::Read(question) => stream.serve(id, question, |question| read(&question, places)),
+        FileQuestion::Write(question) => stream.serve(id, question, |question| write(&question, places)),
+        FileQuestion::Replace(question) => stream.serve(id, question, |question| replace(&question, places)),
+        FileQuestion::StoreAnswer(question) => stream.serve(id, question, |question| store_answer(question, places)),
     }
 }
 
-fn read(places: &Places, path: &str, start_line: u64, end_line: u64, keep: usize) -> io::Result<Page> {
-    let file = open(places, &resolve(places, path)?, File::options().read(true))?;
+fn read(question: &Read, places: &Places) -> io::Result<Page> {
+    let Read { ref target, start_line, start_byte, end_line, keep } = *question;
+    let file = open(target, &resolve(target, places)?, File::options().read(true), places)?;
     let file_bytes = file.metadata()?.len();
     let mut reader = BufReader::with_capacity(crate::CHUNK_BYTES, file).take(MAX_SKIPPED_BYTES);
     let mut skipped = 0;
     while skipped + 1 < start_line && reader.skip_until(b'\n')? > 0 {
         skipped += 1;
+    }
+    if start_byte > 0 {
+        skip_within_line(&mut reader, start_byte)?;
     }
     if reader.limit() == 0 {
         return Err(Error::other("start_line is too far into the file; use run_command"));
@@ -52,76 +55,123 @@ fn read(places: &Places, path: &str, start_line: u64, end_line: u64, keep: usize
     Ok(Page { bytes: bytes.into(), cut, file_bytes })
 }
 
-fn write(places: &Places, path: &str, content: &str) -> io::Result<()> {
-    let path = resolve(places, path)?;
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    // Modes are not sealed, so a new script gets the one that the patch will give it.
-    let mode = if content.starts_with("#!") { 0o755 } else { 0o644 };
-    overwrite(&open(places, &path, File::options().write(true).create(true).mode(mode))?, content.as_bytes())
+/// Leaves at least a byte of the line to read.
+fn skip_within_line(reader: &mut impl BufRead, count: u64) -> io::Result<()> {
+    let mut left = usize::try_from(count).unwrap_or(usize::MAX);
+    loop {
+        let buffered = reader.fill_buf()?;
+        let skipped = &buffered[..left.min(buffered.len())];
+        if buffered.is_empty() || skipped.contains(&b'\n') {
+            return Err(Error::other("start_byte is past the end of start_line"));
+        }
+        if left == 0 {
+            return Ok(());
+        }
+        let step = skipped.len();
+        reader.consume(step);
+        left -= step;
+    }
 }
 
-fn replace(places: &Places, path: &str, old: &str, new: &str) -> io::Result<()> {
-    let file = open(places, &resolve(places, path)?, File::options().read(true).write(true))?;
+fn write(question: &Write, places: &Places) -> io::Result<()> {
+    let Write { target, content } = question;
+    let path = resolve_writable(target, places)?;
+    if let Some(directory) = path.parent() {
+        fs::create_dir_all(directory)?;
+    }
+    // As in a package, a script is executable.
+    let mode = if content.starts_with("#!") { 0o755 } else { 0o644 };
+    let file = open(target, &path, File::options().write(true).create(true).mode(mode), places)?;
+    overwrite(&file, content.as_bytes())
+}
+
+fn replace(question: &Replace, places: &Places) -> io::Result<()> {
+    let target = &question.target;
+    let file = open(target, &resolve_writable(target, places)?, File::options().read(true).write(true), places)?;
     let mut content = Vec::new();
     (&file).take(MAX_EDITED_BYTES + 1).read_to_end(&mut content)?;
     if content.len() as u64 > MAX_EDITED_BYTES {
         return Err(Error::other(format!("the file is over {MAX_EDITED_BYTES} bytes")));
     }
-    let finder = memchr::memmem::Finder::new(old);
-    let start = finder.find(&content).unwrap_or(0);
-    // `aa` is ambiguous in `aaa` too, though the two matches overlap.
-    let overlaps = content.get(start + 1..).is_some_and(|rest| finder.find(rest).is_some());
-    match finder.find_iter(&content).count() {
-        1 if !overlaps => {
-            content.splice(start..start + old.len(), new.bytes());
-            overwrite(&file, &content)
-        }
-        count => {
-            let count = count.max(2 * usize::from(overlaps));
-            Err(Error::other(format!("`old` occurs {count} times, but must occur exactly once")))
-        }
+    question.apply(&mut content).map_err(Error::other)?;
+    overwrite(&file, &content)
+}
+
+fn store_answer(StoreAnswer(content): StoreAnswer, places: &Places) -> io::Result<()> {
+    // Assay's contract keeps a second copy here, which counts against the storage.
+    if places.submission() == "/submission" {
+        fs::write("/submission/output", &content)?;
     }
+    write(&Write { target: Target { path: "output".into(), anywhere: false }, content }, places)
 }
 
 /// Reserves the room first, so that a full disk leaves the file as it was.
 fn overwrite(file: &File, content: &[u8]) -> io::Result<()> {
     if !content.is_empty() {
-        rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, content.len() as u64)?;
+        match fallocate(file, FallocateFlags::KEEP_SIZE, 0, content.len() as u64) {
+            Ok(()) | Err(Errno::OPNOTSUPP) => {}
+            Err(error) => return Err(error.into()),
+        }
     }
     file.write_all_at(content, 0)?;
     file.set_len(content.len() as u64)
 }
 
-/// Follows symlinks as far as the path exists, and refuses to end up outside the working copy.
-fn resolve(places: &Places, path: &str) -> io::Result<PathBuf> {
-    if path.len() > 4096 {
+/// Follows symlinks as far as the path exists, and refuses to end up where the target may not be.
+fn resolve(target: &Target, places: &Places) -> io::Result<PathBuf> {
+    if target.path.len() > 4096 {
         return Err(ErrorKind::InvalidFilename.into());
     }
-    let wanted = Path::new(&places.working_copy).join(path);
+    let wanted = Path::new(&places.working_copy).join(&target.path);
     let resolved = wanted.ancestors().find_map(|existing| {
-        let missing = wanted.strip_prefix(existing).ok()?;
         let mut resolved = existing.canonicalize().ok()?;
-        resolved.extend(missing);
+        resolved.extend(wanted.strip_prefix(existing).ok()?);
         Some(resolved)
     });
-    resolved
-        .filter(|path| {
-            path.starts_with(&places.working_copy) && !path.components().any(|part| part == Component::ParentDir)
-        })
-        .ok_or_else(|| Error::other(format!("the path is outside the working copy, {}", places.working_copy)))
+    let resolved = resolved.filter(|path| !path.components().any(|part| part == Component::ParentDir));
+    if !target.anywhere {
+        let outside = || Error::other(format!("the path is outside the working copy, {}", places.working_copy));
+        return resolved.filter(|path| path.starts_with(&places.working_copy)).ok_or_else(outside);
+    }
+    let path = resolved.ok_or(Errno::NOENT)?;
+    match OFF_LIMITS.iter().find(|directory| path.starts_with(directory)) {
+        Some(directory) => Err(Error::other(format!("the file tools do not reach into {directory}"))),
+        None => Ok(path),
+    }
 }
 
-fn open(places: &Places, path: &Path, options: &mut fs::OpenOptions) -> io::Result<File> {
-    open_regular(path, options, places.submission())
+fn resolve_writable(target: &Target, places: &Places) -> io::Result<PathBuf> {
+    let path = resolve(target, places)?;
+    if path.starts_with(&places.package) {
+        let Places { package, working_copy, .. } = places;
+        return Err(Error::other(format!("{package} is read-only; the working copy is {working_copy}")));
+    }
+    Ok(path)
 }
 
-/// Never blocks on a FIFO or a lease. The check on what was opened holds even if a background job has swapped a
-/// directory for a symlink in the meantime, say to the guest's own stream.
-pub fn open_regular(path: &Path, options: &mut fs::OpenOptions, mount: &str) -> io::Result<File> {
-    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY).open(path)?;
+/// The checks on what was opened hold even if a background job has swapped a directory for a symlink since `resolve`.
+fn open(target: &Target, path: &Path, options: &mut OpenOptions, places: &Places) -> io::Result<File> {
+    if !target.anywhere {
+        return open_regular(path, options, places.submission());
+    }
+    let file = open_without_waiting(path, options)?;
+    if !file.metadata()?.is_file() || fstatfs(&file)?.f_type == PROC_SUPER_MAGIC {
+        return Err(Error::other("not a regular file"));
+    }
+    Ok(file)
+}
+
+/// A regular file of `mount`, so never the guest's own stream or memory.
+pub fn open_regular(path: &Path, options: &mut OpenOptions, mount: &str) -> io::Result<File> {
+    let file = open_without_waiting(path, options)?;
     let metadata = file.metadata()?;
     if !metadata.is_file() || metadata.dev() != fs::metadata(mount)?.dev() {
         return Err(Error::other("not a regular file"));
     }
     Ok(file)
+}
+
+/// Never blocks on a FIFO or a lease.
+fn open_without_waiting(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    options.custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY).open(path)
 }

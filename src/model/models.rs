@@ -56,7 +56,7 @@ impl Models {
     pub fn new(settings: Settings, store: Option<&Store>) -> Result<Self> {
         let open = |path: PathBuf| Replay::open(&path).with_context(|| format!("--replay {}", path.display()));
         let spent =
-            store.map(|store| Spend { booked: store.spent_before(), reserved: Decimal::ZERO }).unwrap_or_default();
+            store.map(|store| store.ledger().spend()).unwrap_or_default();
         let funds = Arc::new(Funds::new(settings.max_cost, spent, settings.halt));
         Ok(Self {
             routes: settings.routes,

@@ -103,7 +103,7 @@ impl Trial {
         let model =
             Model::new(models, self.route.clone(), request, record.clone(), clock.clone(), cancel.token.clone());
         let session = if models.replaying() && console.is_none() { Session::fixed() } else { Session::now() };
-        let agent = Actor { request, model: &model, sandbox: &sandbox, session: &session };
+        let agent = Actor { request, model: &model, sandbox: &sandbox, clock: &clock, session: &session };
 
         let mut story = Story::default();
         let mut job = None;

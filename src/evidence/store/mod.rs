@@ -1,0 +1,11 @@
+//! The output directory, and what a running trial writes to it.
+
+mod directory;
+mod disk;
+mod journal;
+mod record;
+mod trial;
+
+pub use directory::{Attempt, Store};
+pub use journal::{AgentEnding, ToolReply};
+pub use record::Record;

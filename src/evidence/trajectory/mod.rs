@@ -1,0 +1,7 @@
+//! A trial's trajectory, and the forms in which a result holds it.
+
+mod document;
+mod history;
+mod turns;
+
+pub use history::*;
