@@ -53,13 +53,14 @@ fn difference_row(difference: &Difference) -> [String; 4] {
 }
 
 fn cause_rows<'a>(summary: &'a Summary, counts: impl Fn(&'a ArmSummary) -> &'a Counts) -> Vec<[String; 2]> {
+    let width = summary.arms.iter().map(|arm| arm.arm.len()).max().unwrap_or(0);
     let mut rows = Vec::new();
     for arm in &summary.arms {
         let mut causes: Vec<_> = counts(arm).iter().collect();
         causes.sort_by_key(|(_, count)| Reverse(*count));
         for (cause, count) in causes {
             // A cause is whatever the file said.
-            rows.push([format!("{}  {}", arm.arm, cause.escape_debug()), count.to_string()]);
+            rows.push([format!("{:width$}  {}", arm.arm, cause.escape_debug()), count.to_string()]);
         }
     }
     rows
