@@ -40,15 +40,11 @@ impl Progress {
             format!("{} failed", tally.unscored),
         ];
         parts.extend(tally.rewards());
-        parts.push(self.money());
+        parts.push(self.bridge.models.spend().to_string());
         if let Some(left) = self.time_left(&tally) {
             parts.push(format!("{} left", HumanDuration(left)));
         }
         parts.join(", ")
-    }
-
-    fn money(&self) -> String {
-        format!("${:.4} spent", self.bridge.models.budget.spent())
     }
 
     /// At the pace of the lines that were not stored.
@@ -67,7 +63,8 @@ impl Progress {
         let tally = self.tally.lock().clone();
         let stored = if tally.stored > 0 { format!(" ({} from --output-dir)", tally.stored) } else { String::new() };
         let seconds = self.started.elapsed().as_secs_f64();
-        log::info!("{} done{stored} in {seconds:.1} s; {}", tally.written, self.money());
+        let earlier_runs = if self.bridge.store.is_some() { ", earlier runs included" } else { "" };
+        log::info!("{} done{stored} in {seconds:.1} s; {}{earlier_runs}", tally.written, self.bridge.models.spend());
         for (ending, count) in &tally.by_ending {
             log::info!("{count:>6} {ending}");
         }

@@ -134,8 +134,10 @@ fn a_terminal_shows_progress_and_a_summary() {
     need!(docker::engine());
     let mock = Mock::new(|call| if call.subject == "stalled" { Reply::Stall } else { mock::answer("x") });
     let tmux = need!(Tmux::start(&Bridge::new(&mock), &["a", "b", "stalled"].map(Request::new)));
-    tmux.enter("bridge < requests.jsonl > results.jsonl", "2/3 done, 1 running, 0 failed, $0.0020 spent, ");
+    tmux.enter("bridge < requests.jsonl > results.jsonl", "2/3 done, 1 running, 0 failed, $0.002 spent and $0.00");
     tmux.run(&["send-keys", "C-c"]);
+    tmux.wait_for("3 done in");
+    tmux.wait_for("reserved");
     tmux.wait_for("2 candidate");
     tmux.wait_for("1 infrastructure_failure (cancelled)");
 }

@@ -71,9 +71,9 @@ fn a_task_with_a_shared_verifier_becomes_a_graded_request() {
         docker_image = "base:1"
         workdir = "/app/"
         env = { A = "a" }
-        cpus = 2
+        cpus = "2"
         memory = "2G"
-        storage_mb = 20480
+        storage_mb = 20480.0
         allow_internet = false
     "#;
     let set = Set::new();

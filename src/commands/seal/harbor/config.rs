@@ -23,7 +23,7 @@ pub struct Config {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Agent {
-    pub timeout_sec: Option<f64>,
+    pub timeout_sec: Option<Number>,
     pub user: Option<User>,
     network_mode: Option<NetworkMode>,
     allowed_hosts: Vec<String>,
@@ -32,7 +32,7 @@ pub struct Agent {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Verifier {
-    pub timeout_sec: Option<f64>,
+    pub timeout_sec: Option<Number>,
     pub user: Option<User>,
     pub env: Variables,
     pub environment: Option<Environment>,
@@ -48,9 +48,9 @@ pub struct Environment {
     docker_image: Option<String>,
     pub workdir: Option<String>,
     pub env: Variables,
-    pub cpus: Option<f64>,
-    memory_mb: Option<u32>,
-    storage_mb: Option<u32>,
+    pub cpus: Option<Number>,
+    memory_mb: Option<Number>,
+    storage_mb: Option<Number>,
     network_mode: Option<NetworkMode>,
     allowed_hosts: Vec<String>,
     // Older spellings.
@@ -59,7 +59,7 @@ pub struct Environment {
     allow_internet: Option<bool>,
     // What a sandbox does not have.
     os: Option<String>,
-    gpus: u32,
+    gpus: Option<Number>,
     tpu: Option<IgnoredAny>,
     mcp_servers: Vec<IgnoredAny>,
     healthcheck: Option<IgnoredAny>,
@@ -75,7 +75,7 @@ pub struct Solution {
 #[derive(Deserialize)]
 pub struct Collect {
     pub command: String,
-    pub timeout_sec: Option<f64>,
+    pub timeout_sec: Option<Number>,
     pub user: Option<User>,
     service: Option<String>,
 }
@@ -98,6 +98,11 @@ pub enum User {
     Name(String),
     Id(u32),
 }
+
+/// Harbor takes `2`, `2.0` and `"2"` alike.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Number(f64);
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -197,7 +202,7 @@ impl Environment {
             Some("windows") => bail!("it needs Windows"),
             Some(other) => bail!("its os is {other:?}, not linux"),
         }
-        ensure!(self.gpus == 0, "it needs GPUs");
+        ensure!(self.gpus.is_none_or(|gpus| gpus.0 == 0.0), "it needs GPUs");
         ensure!(self.tpu.is_none(), "it needs a TPU");
         ensure!(self.mcp_servers.is_empty(), "it needs MCP servers");
         ensure!(self.healthcheck.is_none(), "its healthcheck waits for a service, and a sandbox runs no ENTRYPOINT");
@@ -206,7 +211,8 @@ impl Environment {
     }
 }
 
-fn either_spelling(name: &str, megabytes: Option<u32>, older: Option<&str>) -> Result<Option<u32>> {
+fn either_spelling(name: &str, megabytes: Option<Number>, older: Option<&str>) -> Result<Option<u32>> {
+    let megabytes = megabytes.map(|number| number.0 as u32);
     let Some(size) = older else { return Ok(megabytes) };
     let parsed =
         parse_size(size).with_context(|| format!("{name} is {size:?}, not a size such as \"2G\" or \"512M\""))?;
@@ -223,6 +229,26 @@ fn parse_size(size: &str) -> Option<u32> {
         }
     }
     None
+}
+
+impl TryFrom<toml::Value> for Number {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let number = match value {
+            toml::Value::Integer(integer) => Some(integer as f64),
+            toml::Value::Float(float) => Some(float),
+            toml::Value::String(text) => text.trim().parse().ok(),
+            _ => None,
+        };
+        number.filter(|number| number.is_finite() && *number >= 0.0).map(Self).ok_or("expected a number, 0 or above")
+    }
+}
+
+impl From<Number> for f64 {
+    fn from(number: Number) -> Self {
+        number.0
+    }
 }
 
 impl Artifact {

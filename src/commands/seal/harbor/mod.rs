@@ -91,7 +91,7 @@ impl Reader<'_> {
     fn task(&self) -> Result<Task> {
         let Config { agent, environment, solution, .. } = &self.config;
         let instruction = instruction::as_shown(&self.folder.read_text("instruction.md")?);
-        let timeout_s = agent.timeout_sec.unwrap_or(IN_PLACE.timeout_s);
+        let timeout_s = agent.timeout_sec.map_or(IN_PLACE.timeout_s, f64::from);
         let limits = self.limits(environment, timeout_s)?;
         let env = self.fill_in(&environment.env)?;
         let mut task = Task::ungraded(limits, None, files::only_instruction(&instruction));
@@ -112,7 +112,7 @@ impl Reader<'_> {
 
     fn limits(&self, environment: &config::Environment, timeout_s: f64) -> Result<Limits> {
         Ok(self.sealer.limits.over(Limits {
-            cpu: environment.cpus.unwrap_or(IN_PLACE.cpu),
+            cpu: environment.cpus.map_or(IN_PLACE.cpu, f64::from),
             memory_mb: environment.memory_mb()?.unwrap_or(IN_PLACE.memory_mb),
             storage_mb: environment.storage_mb()?.unwrap_or(IN_PLACE.storage_mb),
             pids: IN_PLACE.pids,
@@ -152,7 +152,7 @@ impl Reader<'_> {
     fn verifier(&self) -> Result<Verifier> {
         let config = &self.config.verifier;
         let mut verifier = Verifier {
-            timeout_s: config.timeout_sec.unwrap_or(VERIFIER_TIMEOUT_S),
+            timeout_s: config.timeout_sec.map_or(VERIFIER_TIMEOUT_S, f64::from),
             user: config.user.as_ref().map(User::to_wire),
             env: self.fill_in(&config.env)?,
             collect: self.collect()?,
@@ -218,7 +218,7 @@ impl Reader<'_> {
         for hook in &self.config.verifier.collect {
             commands.push(Collect {
                 command: hook.command.clone(),
-                timeout_s: hook.timeout_sec.unwrap_or(COLLECT_TIMEOUT_S),
+                timeout_s: hook.timeout_sec.map_or(COLLECT_TIMEOUT_S, f64::from),
                 user: hook.user.as_ref().map(User::to_wire),
             });
         }
