@@ -23,6 +23,14 @@ def engine():
 
 
 @pytest.fixture(scope="session")
+def debian_image(engine):
+    """Has bash, git and python3."""
+    name = "pier-test-debian:1"
+    need(succeeds("docker", "image", "inspect", name), f"the image {name}; run tests/images")
+    return name
+
+
+@pytest.fixture(scope="session")
 def locked_image(engine):
     name = os.environ.get("PIER_LOCKED_IMAGE", "pier-bridge:locked")
     need(succeeds("docker", "image", "inspect", name), f"the image {name}; build the Dockerfile (docs/image.md)")

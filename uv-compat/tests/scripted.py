@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 COST = 0.001
 KEY = "scripted-key-that-must-not-leak"
 PROVIDER_ERROR = object()
+CUT_CONNECTION = object()
 NO_TOOL_CALL = {"role": "assistant", "content": "I would rather not."}
 
 
@@ -36,11 +37,12 @@ class Script:
 class Model(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, directory):
+    def __init__(self, directory, name="test/scripted", provider_name="P"):
         super().__init__(("127.0.0.1", 0), Handler)
         self.scripts = []
-        self.route = {"endpoint": f"http://127.0.0.1:{self.server_port}/v1", "model": "test/scripted", "provider": "p"}
-        route = self.route | {"provider_name": "P", "max_prompt_price": 1, "max_completion_price": 1}
+        self.provider_name = provider_name
+        self.route = {"endpoint": f"http://127.0.0.1:{self.server_port}/v1", "model": name, "provider": "p"}
+        route = self.route | {"provider_name": provider_name, "max_prompt_price": 1, "max_completion_price": 1}
         route["api_key_env"] = "SCRIPTED_KEY"
         self.routes = directory / "routes.toml"
         self.routes.write_text("[[route]]\n" + "".join(f"{key} = {json.dumps(it)}\n" for key, it in route.items()))
@@ -48,7 +50,7 @@ class Model(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def script(self, *replies, held=False):
-        """A held script answers only once its `released` is set."""
+        """A reply can be a function that gives one. A held script answers only once its `released` is set."""
         script = Script(f"Follow script #{len(self.scripts)}.", replies)
         if not held:
             script.released.set()
@@ -67,13 +69,18 @@ class Handler(BaseHTTPRequestHandler):
         script = self.server.scripts[int(re.search(r"Follow script #(\d+)", text)[1])]
         script.calls.append(body)
         script.called.set()
-        script.released.wait()
+        script.released.wait(600)
         reply = script.replies[sum(message["role"] == "assistant" for message in body["messages"])]
+        if callable(reply):
+            reply = reply()
+        if reply is CUT_CONNECTION:
+            return None
         if reply is PROVIDER_ERROR:
-            return self.respond(503, {"error": {"message": "overloaded"}})
+            return self.respond(503, {"error": {"code": 503, "message": "overloaded"}})
         choice = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in reply else "stop", "message": reply}
         usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15, "cost": COST}
-        self.respond(200, {"id": "gen-1", "model": body["model"], "provider": "P", "choices": [choice], "usage": usage})
+        identity = {"id": "gen-1", "model": body["model"], "provider": self.server.provider_name}
+        self.respond(200, identity | {"choices": [choice], "usage": usage})
 
     def respond(self, status, body):
         content = json.dumps(body).encode()

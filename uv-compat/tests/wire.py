@@ -85,8 +85,8 @@ class Effective(Closed):
     gid: Count
     workspace_read_only: bool
     root_read_only: bool
-    submission_mount: Literal["/submission", "unknown"]
-    scratch_mount: Literal["/scratch", "unknown"]
+    submission_mount: Literal["/submission"]
+    scratch_mount: Literal["/scratch"]
     scratch_mount_kind: Literal["tmpfs", "unknown"]
     scratch_quota_mb: Count
     network_policy: Literal["network-none-no-egress-allowlist", "unknown"]

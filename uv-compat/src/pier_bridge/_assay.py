@@ -1,28 +1,20 @@
 """The client that Assay's adapter drives. It imports nothing of Assay."""
 
-import threading
+import copy
+import hashlib
+import json
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, Generic, Self
 
 from ._bridge import Bridge
-from ._process import Json, Options
+from ._handle import ExchangeT, Halt, OutcomeT, Study, TrialHandle
+from ._process import Json, Options, ask, encode
 
-# Assay gives `teardown` 5 s, and the bridge ends a cancelled trial within 2.
-_TEARDOWN_WAIT_S = 4
-
-
-class Exchange(Protocol):
-    def model_dump(self, *, mode: Literal["json"]) -> Json: ...
-
-
-ExchangeT = TypeVar("ExchangeT", bound=Exchange)
-OutcomeT = TypeVar("OutcomeT")
+_PER_CELL = ("cell_id", "package_digest")
 
 
 class Rejected(ValueError):
-    """The bridge refused the request. Nothing ran and nothing was spent."""
+    """The bridge refuses the client's agent, route or limits."""
 
     def __init__(self, cause: str, detail: str) -> None:
         super().__init__(cause, detail)
@@ -31,82 +23,6 @@ class Rejected(ValueError):
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.detail}"
-
-
-@dataclass(frozen=True)
-class TrialResult(Generic[ExchangeT, OutcomeT]):
-    exchange: ExchangeT
-    outcome: OutcomeT
-    usage: Json | None
-    artifacts: dict[str, bytes]
-    effective: Json | None
-    """What was observed of the sandbox; None if the trial was cancelled before it was sent."""
-
-
-@dataclass(frozen=True)
-class Teardown:
-    containers_remaining: int
-    child_processes_remaining: int
-    teardown_completed: bool
-
-
-class TrialHandle(Generic[ExchangeT, OutcomeT]):
-    """One trial. Nothing is sent before `run`, and it is sent at most once."""
-
-    def __init__(self, bridge: Bridge, request: Json, exchange: ExchangeT, outcome: Callable[[Json], OutcomeT]) -> None:
-        self._bridge = bridge
-        self._request = request
-        self._exchange = exchange
-        self._build_outcome = outcome
-        self._lock = threading.Lock()
-        self._cancelled = False
-        self._answer: Future[Json] | None = None
-
-    def run(self) -> TrialResult[ExchangeT, OutcomeT]:
-        """Blocks until the trial ends. Raises `Rejected`, or `BridgeError` if the child ends first."""
-        with self._lock:
-            if self._answer is None and not self._cancelled:
-                self._answer = self._bridge.submit(self._request)
-            answer = self._answer
-        if answer is None:
-            detail = "the trial was cancelled before it was sent"
-            outcome = {"kind": "infrastructure_failure", "cause": "cancelled", "detail": detail, "exception_type": None}
-            return TrialResult(self._exchange, self._build_outcome(outcome), None, {}, None)
-        line = answer.result()
-        if line["outcome"]["kind"] == "rejected":
-            raise Rejected(line["outcome"]["cause"], line["outcome"]["detail"])
-        built = self._build_outcome(line["outcome"])
-        return TrialResult(self._exchange, built, line["usage"], self.partial_artifacts(), line["effective"])
-
-    def cancel(self) -> None:
-        with self._lock:
-            self._cancelled = True
-            # Once this trial has ended, its cell may be running again under another handle.
-            if self._answer is not None and not self._answer.done():
-                self._bridge.cancel(self._request["cell_id"])
-
-    def teardown(self) -> Teardown:
-        """Cancels the trial if it still runs. Claims completion only if the engine confirmed it or nothing started."""
-        self.cancel()
-        if self._answer is not None:
-            wait([self._answer], _TEARDOWN_WAIT_S)
-            line = self._line()
-            if line is None:
-                return Teardown(0, 0, False)
-            if seen := line.get("effective"):
-                return Teardown(
-                    seen["containers_remaining"], seen["child_processes_remaining"], seen["teardown_completed"]
-                )
-        return Teardown(0, 0, True)
-
-    def partial_artifacts(self) -> dict[str, bytes]:
-        """The artifacts of a trial that has ended, however it did; empty before that."""
-        artifacts: dict[str, str] = (self._line() or {}).get("artifacts", {})
-        return {path: text.encode() for path, text in artifacts.items()}
-
-    def _line(self) -> Json | None:
-        answer = self._answer
-        return answer.result() if answer is not None and answer.done() and not answer.exception() else None
 
 
 class AssayClient(Generic[OutcomeT]):
@@ -124,22 +40,66 @@ class AssayClient(Generic[OutcomeT]):
         outcome: Callable[[Json], OutcomeT],
         options: Options = (),
     ) -> None:
-        self._settings = {"agent": dict(agent), "model_route": dict(route), "limits": dict(limits)}
+        self._settings = _snapshot({"agent": agent, "model_route": route, "limits": limits})
+        self._configuration: Json | None = None
         self._build_outcome = outcome
-        self.bridge = Bridge(options)
+        self._study = Study(options)
+
+    @property
+    def bridge(self) -> Bridge:
+        return self._study.bridge
+
+    @property
+    def image(self) -> str:
+        """The digest of the sandbox's image, which every exchange must name."""
+        return self._study.image
+
+    @property
+    def halt(self) -> Halt | None:
+        """Why this client and its variants spend no more, as the code of Assay's `AdmissionHalt`."""
+        return self._study.halt
+
+    def variant(
+        self,
+        *,
+        agent: Mapping[str, Any] | None = None,
+        route: Mapping[str, str] | None = None,
+        limits: Mapping[str, float] | None = None,
+    ) -> Self:
+        """A client with these settings in place of this one's, and the same child process, spend cap and halt."""
+        settings = {"agent": agent, "model_route": route, "limits": limits}
+        given = {name: value for name, value in settings.items() if value is not None}
+        variant = copy.copy(self)
+        variant._settings = self._settings | _snapshot(given)
+        variant._configuration = None
+        return variant
+
+    def configuration(self) -> Json:
+        """What the `configuration.json` of all this client's trials share. Raises `Rejected` if none could run."""
+        if self._configuration is None:
+            answer = ask(self._study.options, "configuration", [encode(self._example_request())])
+            if rejection := answer.get("outcome"):
+                raise Rejected(rejection["cause"], rejection["detail"])
+            self._configuration = {name: value for name, value in answer.items() if name not in _PER_CELL}
+        return copy.deepcopy(self._configuration)
+
+    def adapter_arguments(self) -> Json:
+        """The arguments of Assay's `PierAdapter` that have to agree with this client."""
+        configuration = self.configuration()
+        edits_in_place = configuration["agent"]["kind"] == "repository"
+        return {
+            "bridge": self,
+            "model_route": {name: configuration["route"][name] for name in ("endpoint", "model", "provider")},
+            "trial_limits": configuration["limits"],
+            "package_layout": "repository-agent" if edits_in_place else "submission-worktree",
+        }
 
     def create(self, *, exchange: ExchangeT, package: Mapping[str, str]) -> TrialHandle[ExchangeT, OutcomeT]:
-        wire = exchange.model_dump(mode="json")
-        request = {
-            "cell_id": "{subject_id}:{arm_id}:w{worker_repeat}".format_map(wire["coordinate"]),
-            "package_digest": wire["binding"]["package_digest"],
-            "exchange": wire,
-            "package": dict(package),
-            **self._settings,
-        }
-        return TrialHandle(self.bridge, request, exchange, self._build_outcome)
+        request = self._request(exchange.model_dump(mode="json"), package)
+        return TrialHandle(self._study, request, exchange, self._build_outcome)
 
     def close(self) -> None:
+        """Ends the child process, for this client's variants too."""
         self.bridge.close()
 
     def __enter__(self) -> Self:
@@ -147,3 +107,35 @@ class AssayClient(Generic[OutcomeT]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _request(self, exchange: Json, package: Mapping[str, str]) -> Json:
+        return {
+            "cell_id": "{subject_id}:{arm_id}:w{worker_repeat}".format_map(exchange["coordinate"]),
+            "package_digest": exchange["binding"]["package_digest"],
+            "exchange": exchange,
+            "package": dict(package),
+            **self._settings,
+        }
+
+    def _example_request(self) -> Json:
+        """Bound like a real one, since a bound trial has its own prompt and tools. It is never run."""
+        task = "Any task."
+        digest = _ref(f'[["instruction.md","{_ref(task)}"]]')
+        coordinate = {"subject_id": "a", "arm_id": "b", "worker_repeat": 0, "realization_ref": digest}
+        binding = {
+            "runtime_version": "any",
+            "image_digest": self.image,
+            "configuration_ref": digest,
+            "package_digest": digest,
+        }
+        exchange = {"coordinate": coordinate, "binding": binding, "trial_name": "a-b-w0"}
+        return self._request(exchange, {"instruction.md": task})
+
+
+def _snapshot(settings: Mapping[str, Any]) -> Json:
+    """A copy that later changes by the caller cannot reach. What JSON cannot hold raises now, not in a trial."""
+    return dict(json.loads(json.dumps(settings, default=dict, allow_nan=False)))
+
+
+def _ref(text: str) -> str:
+    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
