@@ -11,6 +11,7 @@ BINARY = os.environ.get("PIER_BRIDGE", Path(__file__).parents[2] / "target/debug
 KEY = "scripted-key-5f1d0c9a7e3b"
 TASK = "Make greeting.txt greet the world."
 ROUTE = """[[route]]
+kind = "{kind}"
 endpoint = "{endpoint}"
 model = "{model}"
 provider = "scripted"
@@ -22,20 +23,26 @@ api_key_env = "SCRIPTED_KEY"
 
 
 class Trial:
-    """One command agent's run on a one-file repository, against a provider that plays `turns`."""
+    """One agent's run on a one-file repository, against a provider that plays `turns`.
 
-    def __init__(self, directory, image, model, argv, turns, files=None):
+    `agent` is a command's argv, or the options of a built-in agent.
+    """
+
+    def __init__(self, directory, image, model, agent, turns, files=None, kind="openrouter"):
         self.directory = directory
         self.stored = directory / "out/greet-a-w0"
         self.options = ["--routes", "routes.toml", "--image", image]
         (directory / "repository").mkdir()
         for name, text in {"greeting.txt": "hello\n", **(files or {})}.items():
             (directory / "repository" / name).write_text(text)
-        with provider.Provider(turns) as self.provider:
-            route = ROUTE.format(endpoint=self.provider.endpoint, model=model, name=provider.NAME)
+        with provider.Provider(turns, kind) as self.provider:
+            route = ROUTE.format(kind=kind, endpoint=self.provider.endpoint, model=model, name=provider.NAME)
             (directory / "routes.toml").write_text(route)
             cell = ["--cell-id", "greet:a:w0", "--model", model, "--provider", "scripted", "--timeout-s", "180"]
-            self.request = self.run("seal", "repository", "--task", TASK, *cell, *self.options, "--", *argv).stdout
+            command = ["--", *agent] if isinstance(agent, list) else []
+            self.request = self.run("seal", "repository", "--task", TASK, *cell, *self.options, *command).stdout
+            if not command:
+                self.request = json.dumps(json.loads(self.request) | {"agent": agent})
             self.line = self.serve("--output-dir", "out")
         self.result = json.loads(self.line)
         assert "artifacts" in self.result, self.result
@@ -44,7 +51,9 @@ class Trial:
     def run(self, *arguments, stdin=""):
         env = {**os.environ, "SCRIPTED_KEY": KEY}
         command = [BINARY, *arguments]
-        return subprocess.run(command, input=stdin, cwd=self.directory, env=env, capture_output=True, text=True)
+        return subprocess.run(
+            command, input=stdin, cwd=self.directory, env=env, capture_output=True, text=True, timeout=600
+        )
 
     def serve(self, *options):
         served = self.run(*self.options, *options, stdin=self.request)

@@ -1,9 +1,10 @@
-"""A scripted provider on loopback. It answers the three APIs in OpenRouter's shapes, and never streams."""
+"""A scripted provider on loopback. It answers as OpenRouter, OpenAI or Anthropic does, and never streams."""
 
 import json
 import threading
 from dataclasses import dataclass
 from decimal import Decimal
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 NAME = "Scripted"
@@ -24,6 +25,14 @@ class Turn:
         return f"Thinking before: {self.text}"
 
 
+@dataclass(frozen=True)
+class Exchange:
+    path: str
+    headers: Message
+    request: dict
+    reply: dict
+
+
 # Agents also ask for titles and summaries. Such a request offers no tools.
 ASIDE = Turn("An aside.")
 
@@ -37,6 +46,7 @@ def chat(turn, number):
     return {
         "object": "chat.completion",
         "created": 1,
+        "system_fingerprint": None,
         "provider": NAME,
         "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if turn.tool else "stop"}],
         "usage": {
@@ -91,10 +101,13 @@ def responses(turn, number):
         "status": "completed",
         "error": None,
         "output": output,
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
         "openrouter_metadata": {"endpoints": endpoints},
         "usage": {
             "input_tokens": PROMPT_TOKENS,
-            "input_tokens_details": {"cached_tokens": CACHED_TOKENS},
+            "input_tokens_details": {"cached_tokens": CACHED_TOKENS, "cache_write_tokens": 0},
             "output_tokens": COMPLETION_TOKENS,
             "output_tokens_details": {"reasoning_tokens": 2},
             "total_tokens": PROMPT_TOKENS + COMPLETION_TOKENS,
@@ -105,6 +118,14 @@ def responses(turn, number):
 SHAPES = {"/v1/chat/completions": chat, "/v1/messages": messages, "/v1/responses": responses}
 
 
+def as_its_maker(body):
+    """Without what OpenRouter adds, and with the model's dated name."""
+    for choice in body.get("choices", []):
+        del choice["message"]["reasoning"], choice["message"]["reasoning_details"]
+    own = {key: value for key, value in body.items() if key not in ("provider", "openrouter_metadata")}
+    return own | {"model": f"{body['model']}-20270101"}
+
+
 def offered_tools(request):
     """The tools of a request, wherever its API lets them sit."""
     holders = [request, *request.get("input", [])]
@@ -113,21 +134,23 @@ def offered_tools(request):
 
 
 def assert_pinned(request, model):
-    """The request keeps to the route and the default token cap, and gives the provider no way to the web."""
+    """The request keeps to the route and to a token cap, and gives the provider no way to the web."""
     assert (request["model"], request["provider"]["only"]) == (model, ["scripted"])
-    assert request["plugins"] == [{"id": "context-compression", "enabled": False}]
-    assert (request.get("max_tokens") or request["max_output_tokens"]) <= 16384
+    assert not any(plugin["enabled"] for plugin in request["plugins"])
+    assert (request.get("max_tokens") or request["max_output_tokens"]) <= 128_000
     assert not {"stream", "models", "fallbacks", "mcp_servers", "web_search_options"} & request.keys()
     assert {tool.get("type", "custom") for tool in offered_tools(request)} <= {"function", "custom"}
 
 
 class Provider(ThreadingHTTPServer):
-    """Plays `turns` in order, and keeps every request."""
+    """Plays `turns` in order, and keeps every request with its headers and its reply."""
 
-    def __init__(self, turns):
+    def __init__(self, turns, kind="openrouter"):
         super().__init__(("127.0.0.1", 0), Handler)
         self.unplayed = list(turns)
+        self.kind = kind
         self.requests = []
+        self.exchanges = []
         self.lock = threading.Lock()
         self.endpoint = f"http://127.0.0.1:{self.server_port}/v1"
 
@@ -139,20 +162,24 @@ class Provider(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def answer(self, path, request):
+    def answer(self, path, headers, request):
         with self.lock:
             self.requests.append(request)
             number = len(self.requests)
             turn = self.unplayed.pop(0) if self.unplayed and offered_tools(request) else ASIDE
         body = {"id": f"gen-{number}", "model": request["model"], **SHAPES[path](turn, number)}
-        body["usage"] |= {"cost": float(COST), "is_byok": False}
+        if self.kind == "openrouter":
+            body["usage"] |= {"cost": float(COST), "is_byok": False}
+        else:
+            body = as_its_maker(body)
+        self.exchanges.append(Exchange(path, headers, request, body))
         return body
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        body = b"\n  \n" + json.dumps(self.server.answer(self.path, request)).encode()
+        body = b"\n  \n" + json.dumps(self.server.answer(self.path, self.headers, request)).encode()
         self.send_response(200)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(body)))

@@ -28,7 +28,9 @@ fn the_request_is_pinned_and_the_key_goes_only_to_the_route() {
         "data_collection": "deny", "zdr": true, "max_price": {"prompt": 0.5, "completion": 2.5, "request": 0},
     });
     assert_eq!(call.body["provider"], pin);
-    assert_eq!(call.body["plugins"], json!([{"id": "context-compression", "enabled": false}]));
+    assert_eq!(call.headers["x-openrouter-metadata"], "enabled");
+    let plugins = ["context-compression", "web", "response-healing", "file-parser"];
+    assert_eq!(call.body["plugins"], json!(plugins.map(|id| json!({"id": id, "enabled": false}))));
     let keys: Vec<_> = call.body.as_object().unwrap().keys().collect();
     assert_eq!(keys, ["messages", "tools", "model", "max_tokens", "provider", "plugins"]);
     let task = call.body["messages"][1]["content"].as_str().unwrap();
@@ -43,8 +45,7 @@ fn each_fault_ends_the_trial_after_one_request_with_its_cost_booked_or_null() {
     let good = || answer("x");
     let (billed, free, unknown) = (Some(COST), Some(0.0), None);
     let raw = |body: &[u8]| Reply::Raw("200 OK", body.into());
-    let Reply::Json(marked) = good().with("choices.0.message.content", "MARK") else { panic!("not JSON") };
-    let half_a_pair = marked.to_string().replace("MARK", r"\ud83d\ude00 \\ud83d \udc00 \ud83d");
+    let half_a_pair = good().with("choices.0.message.content", "MARK").spliced(r#""\ud83d\ude00 \udc00 \ud83d""#);
     let two_calls = completion([0, 1].map(|_| call("submit_output", json!({"source": "x"}))));
     let cases = [
         (Reply::Stall, "transport_failure", unknown),
@@ -55,17 +56,13 @@ fn each_fault_ends_the_trial_after_one_request_with_its_cost_booked_or_null() {
             "provider_response",
             unknown,
         ),
-        (Reply::error("401 Unauthorized", &format!("bad key {KEY}")), "provider_error", free),
-        (Reply::error("402 Payment Required", "credit"), "provider_error", free),
-        (Reply::error("408 Request Timeout", "late"), "provider_error", unknown),
+        (Reply::error("403 Forbidden", &format!("not for the key {KEY}")), "provider_error", free),
+        (Reply::error("503 Service Unavailable", "down"), "provider_error", free),
+        (Reply::Raw("408 Request Timeout", vec![]), "provider_error", unknown),
         (Reply::error("429 Too Many Requests\r\nRetry-After: 0", "slow down"), "provider_error", free),
         (Reply::Raw("502 Bad Gateway", b"<html>\xff".into()), "provider_error", unknown),
-        (
-            Reply::error("400 Bad Request", "This endpoint's maximum context length is 8 tokens"),
-            "conversation_limit",
-            free,
-        ),
-        (json!({"error": {"code": 502}, "user_id": "user_account"}).into(), "provider_error", unknown),
+        (Reply::error("400 Bad Request", "This endpoint's maximum context length is 8 tokens"), "provider_error", free),
+        (json!({"error": {"code": 502}, "user_id": "user_account"}).into(), "provider_error", free),
         (good().with("error", json!({})), "provider_error", billed),
         (good().with("choices.0.error", json!({"message": "upstream"})), "provider_error", billed),
         (good().with("choices.0.finish_reason", "error"), "provider_error", billed),
@@ -86,7 +83,7 @@ fn each_fault_ends_the_trial_after_one_request_with_its_cost_booked_or_null() {
             "output_token_limit",
             billed,
         ),
-        (raw(half_a_pair.as_bytes()), "candidate", billed),
+        (half_a_pair, "candidate", billed),
         (good().with("usage.cost", 0), "candidate", free),
         (good().with("usage.cost_details", json!({"upstream_inference_cost": COST, "new": 1})), "candidate", billed),
         (

@@ -1,6 +1,6 @@
 //! The relay, as seen from the provider. The agent here is a shell script.
 
-use crate::support::mock::COST;
+use crate::support::mock::{COST, thinking_message};
 use crate::support::*;
 
 /// `post PATH FILE` prints the whole HTTP response.
@@ -117,8 +117,10 @@ fn a_limit_or_a_guard_failure_ends_the_trial_however_the_agent_retries() {
     let mock = Mock::new(|call| match call.subject.as_str() {
         "cost_limit" => reply_for("").with("usage.cost", 1.5),
         "provider_error" if call.turn > 0 => Reply::error("404 Not Found", "No endpoints found for this model."),
+        "routing" if call.turn > 0 => Reply::error("400 Bad Request", "No allowed providers are available."),
+        "content_filter" if call.turn > 0 => Reply::typed_error("400 Bad Request", "refusal"),
         "provider_usage" => reply_for("").with("usage.cost", Value::Null),
-        "conversation_limit" => Reply::error("400 Bad Request", "maximum context length"),
+        "conversation_limit" if call.turn > 0 => Reply::error("400 Bad Request", "maximum context length"),
         // A request that the provider refuses is the agent's own mistake.
         "turn_limit" if call.turn == 1 => Reply::error("404 Not Found", "No endpoints found that support image input"),
         "turn_limit" if call.turn > 0 => Reply::error("400 Bad Request", "bad tool schema"),
@@ -129,8 +131,10 @@ fn a_limit_or_a_guard_failure_ends_the_trial_however_the_agent_retries() {
         ("cost_limit", 2),
         ("request_limit", 0),
         ("provider_error", 2),
+        ("routing", 2),
+        ("content_filter", 2),
         ("provider_usage", 1),
-        ("conversation_limit", 1),
+        ("conversation_limit", 2),
     ];
     let requests = cases.map(|(name, _)| {
         let request = agent(name, "echo two >> a.txt; while :; do post /v1/chat/completions 0; done", &[chat(name)]);
@@ -140,7 +144,8 @@ fn a_limit_or_a_guard_failure_ends_the_trial_however_the_agent_retries() {
     });
     let results = Bridge::new(&mock).image(image).run(&requests).by_subject();
     for (name, calls) in cases {
-        assert!(results[name].ends(name).artifact("stopped/candidate.patch").contains("+two"));
+        let ending = if name == "routing" { "provider_error" } else { name };
+        assert!(results[name].ends(ending).artifact("stopped/candidate.patch").contains("+two"));
         assert_eq!(mock.calls_of(name).len(), calls, "{name}");
     }
     assert!(!results["provider_usage"].log("bash.txt").contains("Hello."));
@@ -208,4 +213,108 @@ fn an_agent_that_gives_up_on_a_failing_provider_is_not_scored() {
         agent(&format!("exit{status}"), &format!("post /v1/chat/completions 0 & sleep 1; exit {status}"), &[chat("a")])
     });
     assert_eq!(Bridge::new(&mock).image(image).run(&requests).endings(), ["provider_error"; 2]);
+}
+
+/// `impatient FILE` posts a chat request, and hangs up if nothing comes within 2 s.
+const IMPATIENT: &str = r#"impatient() {
+    local address=${OPENAI_BASE_URL#http://}; address=${address%/v1}
+    exec 3<>/dev/tcp/${address/://}
+    printf 'POST /v1/chat/completions HTTP/1.1\r\nHost: relay\r\nContent-Length: %d\r\n\r\n' $(wc -c < $1) >&3
+    cat $1 >&3; read -t 2 -u 3 && cat <&3; local status=$?
+    exec 3<&-; return $status
+}
+"#;
+
+#[test]
+fn an_agent_that_times_out_during_a_resend_is_not_scored_and_its_retry_costs_nothing() {
+    let image = need!(docker::shell());
+    let mock = Mock::new(|call| match (call.subject.as_str(), call.turn) {
+        (_, 0) => Reply::error("429 Too Many Requests\r\nRetry-After: 5", "slow down"),
+        _ => reply_for(""),
+    });
+    let scripts = [
+        ("quits", "impatient 0"),
+        ("lingers", "impatient 0 || { sleep 6; exit 1; }"),
+        ("retries", "until impatient 0; do :; done"),
+        ("fails_anyway", "until impatient 0; do :; done; exit 1"),
+    ];
+    let requests = scripts
+        .map(|(name, script)| agent(name, &format!("{IMPATIENT}{script}"), &[chat(name)]).set("agent.max_turns", 1));
+    let finished = Bridge::new(&mock).image(image).args(["--keep-order"]).run(&requests);
+    assert_eq!(finished.endings(), ["provider_error", "provider_error", "candidate", "nonzero_exit"]);
+    assert_eq!((mock.calls_of("retries").len(), &finished.lines[2]["usage"]["cost_usd"]), (2, &json!(COST)));
+}
+
+#[test]
+fn an_agent_that_times_out_behind_the_runs_cap_is_not_scored() {
+    let image = need!(docker::shell());
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    let mock = Mock::new(move |_| {
+        let _ = released.lock().unwrap().recv_timeout(std::time::Duration::from_secs(60));
+        reply_for("")
+    });
+    // One worst case is about $0.042.
+    let mut bridge = Bridge::new(&mock).image(image).args(["--max-cost", "0.06"]).spawn();
+    bridge.send(&agent("first", "post /v1/chat/completions 0", &[chat("first")]));
+    soon("the first call", || mock.count() == 1);
+    bridge.send(&agent("second", &format!("{IMPATIENT}impatient 0"), &[chat("second")]));
+    assert!(bridge.next().ends("run_budget").detail().contains("waited for --max-cost"));
+    drop(release);
+    assert_eq!((bridge.finish().endings(), mock.count()), (vec!["candidate"], 1));
+}
+
+#[test]
+fn overlapping_calls_near_the_trials_own_cap_do_not_stop_its_clock() {
+    let image = need!(docker::shell());
+    let mock = Mock::always(reply_for("").after_ms(1000));
+    let script = "for i in $(seq 30); do post /v1/chat/completions 0 & done; wait";
+    let request = agent("a", script, &[chat("a")]).set("agent.max_cost_usd", 0.08).set("limits.timeout_s", 3);
+    Bridge::new(&mock).image(image).one(&request.set("limits.pids", 200)).ends("agent_deadline");
+    assert!(mock.count() < 30);
+}
+
+#[test]
+fn on_anthropics_own_api_messages_pass_and_chat_is_translated() {
+    let image = need!(docker::shell());
+    let mock = Mock::always(thinking_message("run", json!({"x": 1})));
+    let tool_calls = json!([{"id": "c", "type": "function", "function": {"name": "run", "arguments": "{}"}}]);
+    let bodies = [
+        chat("a"),
+        json!({
+            "messages": [
+                {"role": "system", "content": "S"}, {"role": "user", "content": "a"},
+                {"role": "assistant", "content": null, "tool_calls": tool_calls},
+                {"role": "tool", "tool_call_id": "c", "content": "done"},
+            ],
+            "tools": [{"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}],
+            "tool_choice": "required",
+        }),
+        json!({"input": "a"}),
+    ];
+    let with_betas = r"post $'/v1/messages HTTP/1.1\r\nAnthropic-Beta:oauth-2025-04-20,effort-2025-11-24\r\nX:' 0";
+    let script = format!("IFS=; {with_betas}; post /v1/chat/completions 1; post /v1/responses 2");
+    let route = "kind = 'anthropic'\napi_key_env = 'TEST_API_KEY'\nmax_prompt_price = 1\nmax_completion_price = 5";
+    let line = Bridge::new(&mock).only_route_options(route).image(image).one(&agent("a", &script, &bodies));
+    assert!(line.ends("provider_error").detail().contains("Responses API"));
+
+    let [passed, translated] = &mock.calls()[..] else { panic!("not two calls") };
+    for call in [passed, translated] {
+        assert_eq!((call.path.as_str(), call.headers["x-api-key"].as_str()), ("/api/v1/messages", KEY));
+        assert_eq!(call.body["cache_control"], json!({"type": "ephemeral"}));
+    }
+    assert_eq!(passed.headers["anthropic-beta"], "effort-2025-11-24");
+    assert_eq!(
+        translated.body["messages"][2]["content"],
+        json!([{"type": "tool_result", "tool_use_id": "c", "content": "done"}])
+    );
+    assert_eq!(
+        (&translated.body["system"][0]["text"], &translated.body["tool_choice"]),
+        (&json!("S"), &json!({"type": "any"}))
+    );
+    let screen = line.log("bash.txt");
+    assert!(
+        screen.contains(r#""finish_reason":"tool_calls""#) && screen.contains(r#""arguments":"{\"x\":1}""#),
+        "{screen}"
+    );
 }

@@ -23,6 +23,13 @@ pub struct Call {
     pub turn: usize,
 }
 
+impl Call {
+    /// How many replies the conversation holds. Unlike `turn`, it is the same when a call is sent again.
+    pub fn replies(&self) -> usize {
+        self.body["messages"].as_array().unwrap().iter().filter(|message| message["role"] == "assistant").count()
+    }
+}
+
 #[derive(Clone)]
 pub enum Reply {
     Json(Value),
@@ -47,6 +54,20 @@ impl From<Value> for Reply {
 impl Reply {
     pub fn error(status: &'static str, message: &str) -> Self {
         Self::Raw(status, json!({"error": {"message": message}, "user_id": "user_account"}).to_string().into())
+    }
+
+    /// An error that only its type explains.
+    pub fn typed_error(status: &'static str, error_type: &str) -> Self {
+        let error = json!({"message": "Provider returned error", "metadata": {"error_type": error_type}});
+        Self::Raw(status, json!({"error": error}).to_string().into())
+    }
+
+    /// The same JSON reply, with bytes that no serializer would write in place of the text `"MARK"`.
+    pub fn spliced(self, bytes: impl AsRef<[u8]>) -> Self {
+        let Self::Json(body) = self else { panic!("not JSON") };
+        let text = body.to_string();
+        let (before, after) = text.split_once("\"MARK\"").unwrap();
+        Self::Raw("200 OK", [before.as_bytes(), bytes.as_ref(), after.as_bytes()].concat())
     }
 
     pub fn after_ms(self, milliseconds: u64) -> Self {
@@ -77,6 +98,8 @@ pub fn completion(calls: impl IntoIterator<Item = Value>) -> Reply {
     Reply::Json(json!({
         "id": "scripted-not-a-model",
         "object": "chat.completion",
+        "created": 1,
+        "system_fingerprint": null,
         "model": MODEL,
         "provider": "Amazon Bedrock",
         "choices": [{
@@ -86,6 +109,23 @@ pub fn completion(calls: impl IntoIterator<Item = Value>) -> Reply {
             "message": {"role": "assistant", "content": null, "refusal": null, "tool_calls": calls},
         }],
         "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110, "cost": COST, "is_byok": false},
+    }))
+}
+
+/// A response of Anthropic's own API that thinks, and then calls a tool.
+pub fn thinking_message(tool: &str, input: Value) -> Reply {
+    Reply::Json(json!({
+        "id": "scripted-not-a-model",
+        "type": "message",
+        "role": "assistant",
+        "model": "claude-dated-20270101",
+        "content": [
+            {"type": "thinking", "thinking": "Scripted thought.", "signature": "scripted-signature"},
+            {"type": "tool_use", "id": "toolu_1", "name": tool, "input": input},
+        ],
+        "stop_reason": "tool_use",
+        "stop_sequence": null,
+        "usage": {"input_tokens": 10, "cache_read_input_tokens": 50, "cache_creation_input_tokens": 40, "output_tokens": 10},
     }))
 }
 
@@ -168,10 +208,7 @@ impl Mock {
             let mut body = vec![0; headers.get("content-length").map_or(0, |length| length.parse().unwrap())];
             connection.read_exact(&mut body)?;
             let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-            let mut messages = body["messages"].as_array().or(body["input"].as_array()).into_iter().flatten();
-            let task =
-                messages.find(|message| message["role"] == "user").and_then(|message| message["content"].as_str());
-            let subject = task.and_then(|task| task.lines().next()).unwrap_or_default().to_owned();
+            let subject = subject(&body).unwrap_or_default().to_owned();
             let mut calls = self.calls.lock().unwrap();
             let turn = calls.iter().filter(|call| call.subject == subject).count();
             let call = Call { path: path.into(), headers, body, subject, turn };
@@ -180,6 +217,12 @@ impl Mock {
             send(connection.get_mut(), script(&call), Duration::ZERO)?;
         }
     }
+}
+
+fn subject(body: &Value) -> Option<&str> {
+    let messages = body["messages"].as_array().or(body["input"].as_array())?;
+    let task = &messages.iter().find(|message| message["role"] == "user")?["content"];
+    task.as_str().or(task[0]["text"].as_str())?.lines().next()
 }
 
 fn send(connection: &mut impl Write, reply: Reply, delay: Duration) -> io::Result<()> {
