@@ -38,7 +38,7 @@ struct Row {
 }
 
 /// The first row that matches decides.
-const TABLE: [Row; 10] = [
+const TABLE: [Row; 11] = [
     // These two come with the type or the status of another trouble.
     Row { trouble: Trouble::Transient, types: "in_flight_budget_exhausted", phrases: &["in_flight_budget_exhausted"] },
     Row {
@@ -94,6 +94,8 @@ const TABLE: [Row; 10] = [
             timeout timeout_error server",
         phrases: &[],
     },
+    // llama.cpp gives these a 500, though no later attempt can work.
+    Row { trouble: Trouble::Other, types: "", phrases: &["requires --jinja", "provide the mmproj"] },
     // A 404 too, when the request asks for what the endpoint lacks.
     Row { trouble: Trouble::BadRequest, types: "", phrases: &["found that support", "found that can handle"] },
     Row {
@@ -164,7 +166,7 @@ impl ProviderError {
 
     pub fn trouble(&self, http_status: u16) -> Trouble {
         let status = if http_status == 200 { self.status.unwrap_or(500) } else { http_status };
-        self.by_type().or_else(|| self.by_wording(status)).unwrap_or_else(|| self.by_status(status))
+        self.by_type().or_else(|| self.by_wording(status)).unwrap_or_else(|| Self::by_status(status))
     }
 
     fn by_type(&self) -> Option<Trouble> {
@@ -184,7 +186,7 @@ impl ProviderError {
         TABLE.iter().filter(is_worded).map(|row| row.trouble).find(|trouble| can_be(*trouble))
     }
 
-    fn by_status(&self, status: u16) -> Trouble {
+    fn by_status(status: u16) -> Trouble {
         match status {
             400 | 413 | 422 => Trouble::BadRequest,
             401 => Trouble::BadKey,
@@ -249,6 +251,7 @@ mod tests {
             (500, "error parsing tool call: raw='{'", BadToolCall),
             (500, "Failed to parse input at pos 22: ?", BadToolCall),
             (500, "Compute error.", Transient),
+            (500, "tools param requires --jinja flag", Other),
             (403, "This model requires moderation, and your input was flagged", Filter),
             (400, "Output blocked by content filtering policy", Filter),
             (400, "Your credit balance is too low", NoCredit),

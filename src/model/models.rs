@@ -29,7 +29,6 @@ pub struct Settings {
 
 pub struct Models {
     pub routes: Routes,
-    pub budget: Arc<super::budget::Budget>,
     pub(super) funds: Arc<Funds>,
     pub(super) replay: Option<Arc<Replay>>,
     providers: Mutex<Vec<Arc<Provider>>>,
@@ -55,12 +54,10 @@ impl Provider {
 impl Models {
     pub fn new(settings: Settings, store: Option<&Store>) -> Result<Self> {
         let open = |path: PathBuf| Replay::open(&path).with_context(|| format!("--replay {}", path.display()));
-        let spent =
-            store.map(|store| store.ledger().spend()).unwrap_or_default();
+        let spent = store.map(|store| store.ledger().spend()).unwrap_or_default();
         let funds = Arc::new(Funds::new(settings.max_cost, spent, settings.halt));
         Ok(Self {
             routes: settings.routes,
-            budget: funds.budget.clone(),
             funds,
             replay: settings.replay.map(open).transpose()?.map(Arc::new),
             providers: Mutex::default(),

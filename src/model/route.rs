@@ -40,7 +40,7 @@ pub struct Route {
     pub(super) extra_fields: Vec<String>,
     token_limit_field: Option<TokenLimitField>,
     #[serde(default)]
-    pub forced_tool_choice: bool,
+    forced_tool_choice: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) unsupported_parameters: Vec<String>,
     /// It changes no verdict, so it stays out of results.
@@ -73,7 +73,7 @@ impl Route {
     }
 
     /// The most that a trial's first call can cost.
-    pub fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
+    fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
         let prompt_tokens = Size { bytes: request_bytes, parts: Vec::new() }.most_tokens();
         self.prices().unwrap_or_default().worst_case(prompt_tokens, CacheLife::Usual, max_output_tokens)
     }
@@ -138,7 +138,7 @@ impl Route {
     }
 
     /// Claude's prompt cache is opt-in.
-    pub fn needs_cache_control(&self) -> bool {
+    pub(super) fn needs_cache_control(&self) -> bool {
         self.kind == Kind::Anthropic || (self.kind.is_router() && self.model.starts_with("anthropic/"))
     }
 

@@ -12,7 +12,6 @@ use crate::model::account::{LedgerEntry, Refusal};
 use crate::model::budget::Reservation;
 use crate::model::errors::Trouble;
 use crate::model::guard::{Failure, Verdict};
-use crate::model::interim::Awaited;
 use crate::model::resend::Backoff;
 use crate::model::transport::Head;
 

@@ -29,7 +29,6 @@ use crate::chat::{Message, ToolCall};
 use crate::clock::Clock;
 use crate::contract::{AgentKind, CallLimits, CellId, GaveUp, OurFailure, Request, Stop};
 use crate::evidence::{Answer, Attempt, Call, Record, Spend, Tokens};
-use crate::model::interim::Awaited;
 
 pub struct Model {
     pub route: Arc<Route>,
@@ -162,7 +161,7 @@ impl Model {
         let Reply::Accepted(accepted) = reply else { unreachable!("only a relayed agent is told of a bad request") };
         let Accepted { message, finish, .. } = *accepted;
         if finish == Finish::Filter && message.tool_calls.is_empty() && self.forgives {
-            self.record.message(crate::model::interim::recast(message), Some(call));
+            self.record.message(message, Some(call));
             return Err(GaveUp::ContentFilter.into());
         }
         // Some servers say `tool_calls` and nothing else of a call that they cut.

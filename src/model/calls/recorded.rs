@@ -15,6 +15,13 @@ impl Model {
     pub(super) fn serve_earlier(&self, pending: &Pending) -> Result<Option<Exchange>, Stop> {
         loop {
             let Some(call) = self.earlier.lock().take(&pending.request.digest) else { return Ok(None) };
+            // The agent had run out of time before this answer came, and must not act on it now.
+            if call.late
+                && let Some(deadline @ Stop::Model(ModelFailure::Deadline)) = self.record.forbids_new_calls()
+            {
+                self.record.call(Call { earlier: true, message: None, ..call });
+                return Err(deadline);
+            }
             let Verdict { bill, ruling } = self.judge(pending, &call);
             let reply = self.reply(ruling, &call.answer);
             let gave_nothing = matches!(reply, Err(Stop::Ours(_)));

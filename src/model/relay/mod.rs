@@ -93,7 +93,7 @@ impl Relay<'_> {
         // The server reads nothing while it waits for a reply, so the end of the input is watched for beside it.
         let closed_at = SetOnce::new();
         let (mut from_agent, to_agent) = tokio::io::split(connection);
-        let (input, mut feed) = tokio::io::simplex(HEAD_BYTES);
+        let (input, mut feed) = tokio::io::duplex(HEAD_BYTES);
         let watch = async {
             let _ = tokio::io::copy(&mut from_agent, &mut feed).await;
             let _ = feed.shutdown().await;
@@ -183,7 +183,7 @@ impl Relay<'_> {
         let record = &self.model.record;
         let asked = self.history.lock().keep_new(&mut messages);
         for message in messages {
-            record.message(crate::model::interim::recast(message), None);
+            record.message(message, None);
         }
         let is_translated = outgoing.api != api;
         let Exchange { turn, call, reply, .. } = self.model.exchange(outgoing).await?;
@@ -197,7 +197,7 @@ impl Relay<'_> {
         // Sending them back is the agent's business, and the raw response has them.
         accepted.message.reasoning.blocks.clear();
         self.history.lock().expect(&accepted.message, &asked);
-        record.message(crate::model::interim::recast(accepted.message), Some(call));
+        record.message(accepted.message, Some(call));
         Ok(Relayed { turn, body: RelayedBody::Accepted(json) })
     }
 
