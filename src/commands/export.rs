@@ -1,8 +1,10 @@
 //! `pier-bridge export`: a Pier task directory and `TrialConfig` for each request line.
 
-use std::fs::{self, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -11,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::check::answer_each_line;
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
-use crate::contract::{INSTRUCTION, Rejection, Request, is_executable};
+use crate::contract::{Entry, Environment, INSTRUCTION, Limits, Mode, Rejection, Request};
 use crate::model::Routes;
 
 const WORKTREE: &str = "submission/worktree";
@@ -39,6 +41,11 @@ fn check_image_name(image: &str) -> Result<()> {
 }
 
 fn export(root: &Path, image: &str, request: &Request) -> Result<Result<(), Rejection>> {
+    if request.environment != Environment::default() || !request.agent.calls_a_model() {
+        let detail =
+            "environment, agent: export writes tasks for a model on a package in --image, with no `environment`";
+        return Ok(Err(InvalidRequest.because(detail)));
+    }
     let task = root.join(request.cell.trial_name());
     if task.symlink_metadata().is_ok() {
         let detail = format!("cell_id: {} exists; remove it, or export to another directory", task.display());
@@ -48,7 +55,10 @@ fn export(root: &Path, image: &str, request: &Request) -> Result<Result<(), Reje
         // Renamed last, so that a task which exists is whole.
         let partial = tempfile::Builder::new().prefix(".partial-").tempdir_in(root)?;
         write_task(partial.path(), image, request)?;
-        fs::write(task.with_added_extension("json"), format!("{:#}\n", trial_config(root, &task, request)))?;
+        // So is this, which replaces a symlink of that name and does not follow it.
+        let config = partial.path().join("config.json");
+        fs::write(&config, format!("{:#}\n", trial_config(root, &task, request)))?;
+        fs::rename(config, task.with_added_extension("json"))?;
         fs::rename(partial.path(), &task)
     };
     match write() {
@@ -61,40 +71,67 @@ fn export(root: &Path, image: &str, request: &Request) -> Result<Result<(), Reje
 }
 
 fn write_task(task: &Path, image: &str, request: &Request) -> io::Result<()> {
-    let (package, environment) = (&request.package, task.join("environment"));
+    let package = &request.package;
+    let environment = task.join("environment");
     fs::create_dir(&environment)?;
     fs::write(task.join("task.toml"), task_toml(request))?;
     fs::write(task.join(INSTRUCTION), &package.instruction)?;
     fs::write(environment.join("Dockerfile"), format!("FROM {image}\n{DOCKERFILE_AFTER_FROM}"))?;
     // Further down, where a repository's own Dockerfile or compose file means nothing to Pier.
     let files = environment.join("files");
-    create_directories(&files.join(WORKTREE))?;
+    let mut entries = Vec::new();
     for (path, text) in package.task_files() {
-        write_file(&files.join("workspace").join(path), text.as_bytes())?;
+        entries.push((files.join("workspace").join(path), Entry { mode: Mode::File, content: text.to_owned().into() }));
     }
-    for (path, content) in &package.repository {
-        write_file(&files.join("workspace").join(&**path), content)?;
-        write_file(&files.join(WORKTREE).join(&**path), content)?;
+    for (path, entry) in package.repository.iter() {
+        entries.push((files.join(WORKTREE).join(&**path), entry.clone()));
+        // In `/workspace`, the task has this name.
+        if &**path != INSTRUCTION {
+            entries.push((files.join("workspace").join(&**path), entry.clone()));
+        }
+    }
+    // Every directory comes first, so that no path leads through a symlink even where the file system folds case.
+    create_directories(&files.join(WORKTREE))?;
+    for (path, _) in &entries {
+        create_directories(path.parent().unwrap_or(&files))?;
+    }
+    for (path, entry) in &entries {
+        create_entry(path, entry)?;
     }
     Ok(())
 }
 
 /// Modes go into the image, so they must not depend on the umask.
-fn write_file(path: &Path, content: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), create_directories)?;
-    fs::write(path, content)?;
-    fs::set_permissions(path, Permissions::from_mode(if is_executable(content) { 0o755 } else { 0o644 }))
+fn create_entry(path: &Path, entry: &Entry) -> io::Result<()> {
+    let mode = match entry.mode {
+        Mode::File => 0o644,
+        Mode::Executable => 0o755,
+        Mode::Symlink => return symlink(OsStr::from_bytes(&entry.content), path),
+        Mode::EmptyDirectory => return create_directory(path),
+    };
+    let mut file = File::create_new(path)?;
+    file.write_all(&entry.content)?;
+    file.set_permissions(Permissions::from_mode(mode))
 }
 
 fn create_directories(path: &Path) -> io::Result<()> {
     let missing: Vec<_> = path.ancestors().take_while(|directory| !directory.exists()).collect();
-    fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(|directory| fs::set_permissions(directory, Permissions::from_mode(0o755)))
+    for directory in missing.into_iter().rev() {
+        create_directory(directory)?;
+    }
+    Ok(())
+}
+
+fn create_directory(path: &Path) -> io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, Permissions::from_mode(0o755))
 }
 
 fn task_toml(request: &Request) -> String {
-    let (cell_id, package_digest) = (request.cell.to_string(), request.package.digest.to_string());
-    let (timeout_s, cpus, memory_mb) = (request.limits.timeout_s, whole_cpus(request), request.limits.memory_mb);
+    let cell_id = request.cell.to_string();
+    let package_digest = request.package.digest.to_string();
+    let Limits { timeout_s, memory_mb, .. } = request.limits;
+    let cpus = whole_cpus(request);
     let workdir = format!("/{WORKTREE}");
     let table = toml::toml! {
         schema_version = "1.2"

@@ -1,12 +1,10 @@
-//! The three digests of the contract.
+//! A SHA-256 as the contract writes it.
 
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-
-use super::Tree;
 
 /// `sha256:` and 64 lowercase hex digits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -19,7 +17,7 @@ impl Ref {
         Self::finish(Sha256::new_with_prefix(bytes))
     }
 
-    fn finish(hasher: Sha256) -> Self {
+    pub(super) fn finish(hasher: Sha256) -> Self {
         Self(format!("sha256:{}", hex::encode(hasher.finalize())))
     }
 
@@ -44,21 +42,4 @@ impl fmt::Display for Ref {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
     }
-}
-
-pub fn package_digest<'a>(files: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Ref {
-    let mut pairs: Vec<_> = files.into_iter().map(|(path, content)| (path, Ref::of(content))).collect();
-    pairs.sort_by_key(|pair| pair.0);
-    Ref::of(serde_json::to_vec(&pairs).expect("strings serialize"))
-}
-
-pub fn tree_digest(tree: &Tree) -> Ref {
-    let mut hasher = Sha256::new();
-    for (path, content) in tree {
-        for part in [path.as_bytes(), b"100644", content] {
-            hasher.update(part);
-            hasher.update([0]);
-        }
-    }
-    Ref::finish(hasher)
 }

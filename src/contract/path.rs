@@ -33,6 +33,10 @@ impl SafePath {
         Ok(Self(path))
     }
 
+    pub fn from_bytes(path: &[u8]) -> Option<Self> {
+        Self::new(str::from_utf8(path).ok()?).ok()
+    }
+
     /// `a` and `a/b`, for `a/b/c`.
     pub fn directories(&self) -> impl Iterator<Item = &str> {
         self.match_indices('/').map(|(end, _)| &self.0[..end])
@@ -44,7 +48,7 @@ impl SafePath {
 }
 
 /// Git also refuses the spellings that NTFS resolves to `.git`.
-fn names_git_directory(segment: &str) -> bool {
+pub fn names_git_directory(segment: &str) -> bool {
     let stem = segment.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']);
     stem.eq_ignore_ascii_case(".git") || stem.eq_ignore_ascii_case("git~1")
 }
@@ -74,5 +78,23 @@ impl Borrow<str> for SafePath {
 impl fmt::Display for SafePath {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_safe_path_stays_in_its_tree_and_out_of_git() {
+        for path in ["a", "a b/é", "..a", ".gitignore", "a/.github/b"] {
+            assert!(SafePath::new(path).is_ok(), "{path}");
+        }
+        let long_segment = "a".repeat(256);
+        let long_path = "a/".repeat(2048) + "a";
+        for path in ["", "/a", "a/", "a/../b", "a\\b", "a\n", "a/.GIT", ".git. :x", "git~1", &long_segment, &long_path]
+        {
+            assert!(SafePath::new(path).is_err(), "{path}");
+        }
     }
 }

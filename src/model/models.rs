@@ -112,14 +112,14 @@ fn check_key_stays_out(key: &Key, request: &Request) -> Result<(), Rejection> {
     if let Some((path, _)) = package.task_files().find(|(_, text)| key.is_in(text.as_bytes())) {
         return Err(InvalidPackage.because(format!("package: {path:?} {WHY}")));
     }
-    let mut trees = vec![("package", &package.repository), ("solution", solution)];
+    let mut trees = vec![("package", &*package.repository), ("solution", solution)];
     let mut settings = vec![("agent", json!(agent)), ("environment", json!(environment))];
     if let Some(verifier) = verifier {
         trees.push(("verifier.files", &verifier.files));
         settings.push(("verifier", json!([verifier.user, verifier.env, verifier.collect, verifier.separate])));
     }
     for (field, tree) in trees {
-        if let Some((path, _)) = tree.iter().find(|(_, content)| key.is_in(content)) {
+        if let Some((path, _)) = tree.iter().find(|(_, entry)| key.is_in(&entry.content)) {
             return Err(InvalidPackage.because(format!("{field}: {:?} {WHY}", &**path)));
         }
     }

@@ -1,10 +1,25 @@
 //! The final tree: reading it out of a sandbox, and stating it as a patch.
+//!
+//! `working_copy.rs` has the steps. Only it, `guest.rs` and `repositories.rs` wait for a sandbox; the rest is pure.
 
+mod baseline;
+mod changes;
 mod diff;
-mod ignored;
+mod directory;
+mod findings;
+mod found;
+mod guest;
+mod ignores;
+mod index;
+mod off_thread;
+mod package_ignores;
 mod patch;
+mod repositories;
 mod submission;
 mod walk;
+mod working_copy;
 
-pub use submission::{RESERVED_BYTES, Submission, check_bound_package};
-pub use walk::{Capture, read};
+pub use changes::Capture;
+pub use ignores::{Ignores, Place};
+pub use submission::{Candidate, RESERVED_BYTES, Submission, check_bound_package};
+pub use working_copy::{WorkingCopy, read};

@@ -1,226 +1,267 @@
-//! Reads the final tree out of the sandbox, moving only what changed, and checks it against the tree and scope rules.
+//! Decides, from listings alone, which entries of the final tree may have changed, are left out or break a rule.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
-use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
 
-use super::ignored::Ignored;
-use super::submission::Submission;
-use crate::contract::CandidateCause::{self, *};
-use crate::contract::{MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, Package, Request, SafePath, Stop, as_text};
-use crate::frames::{self, Entry, Listing};
-use crate::sandbox::{Loss, Sandbox};
+use super::baseline::{Baseline, mode_of};
+use super::directory::{Directory, RawPath, base_name, git_can_hold, is_environment, is_repository, parents};
+use super::findings::{Findings, name_largest};
+use super::ignores::Place;
+use super::package_ignores::PackageIgnores;
+use crate::contract::CandidateCause::{
+    EntryLimit, HardLinkSubmission, NonUtf8Path, OutOfScopeEdit, OversizedArtifact, Traversal,
+};
+use crate::contract::{MAX_ARTIFACT_BYTES, SafePath};
+use crate::frames::{Kind, Listing, Stat, Unlisted};
 
-const MAX_NEW_ENTRIES: usize = 4096;
-const MAX_NAMED_LEFT_OUT: usize = 1000;
-/// Small, since the guest holds a batch in the sandbox's own memory.
-const BATCH_BYTES: u64 = 1 << 20;
-const PROTECTED_NAMES: [&str; 6] =
-    ["package.json", "package-lock.json", "bun.lock", "bun.lockb", "bunfig.toml", "tsconfig.json"];
+const MAX_NEW_ENTRIES_WHEN_STRICT: usize = 4096;
+/// More files than this fit no patch, and neither do longer paths, each of which a patch names twice.
+const MAX_NEW_ENTRIES: usize = 100_000;
+const MAX_NEW_PATH_BYTES: usize = MAX_ARTIFACT_BYTES / 2;
+/// In tries of a short pattern: some tens of seconds.
+const MAX_IGNORE_WORK: usize = 2_000_000_000;
 
-#[derive(Default)]
-pub struct Capture {
-    /// The changes that could be read and put into a patch.
-    pub submission: Submission,
-    pub offence: Option<Stop>,
-    pub rejected: BTreeMap<SafePath, Vec<u8>>,
-    pub left_out: Vec<String>,
+pub enum Rules {
+    Strict(PackageIgnores),
+    Git,
 }
 
-pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss> {
-    let mut walk = Walk::new(request);
-    // Level by level, so that nothing under an ignored directory is even listed.
-    while !walk.unlisted.is_empty() {
-        let directories = std::mem::take(&mut walk.unlisted);
-        let names = directories.iter().map(|directory| directory.path.clone()).collect();
-        let listings: Option<Vec<Listing>> = sandbox.demand(frames::List(names)).await?;
-        match listings.filter(|listings| listings.len() == directories.len()) {
-            Some(listings) => {
-                directories.iter().zip(listings).for_each(|(directory, listing)| walk.visit(directory, listing))
-            }
-            None => walk.stop_at_entry_limit(directories),
-        }
-        if walk.new_entries > MAX_NEW_ENTRIES {
-            walk.stop_at_entry_limit(Vec::new());
-        }
-    }
-    let mut contents = Vec::new();
-    for batch in walk.batches() {
-        let names = batch.iter().map(|path| path.to_string()).collect();
-        let fetched: Vec<Option<Bytes>> = sandbox.demand(frames::Fetch(names)).await?;
-        contents.extend(batch.into_iter().zip(fetched.into_iter().chain(std::iter::repeat(None))));
-    }
-    Ok(walk.finish(contents, &request.agent.writable_prefixes))
-}
-
-struct Directory {
-    path: String,
-    /// It is only listed for the package's files in it.
-    ignored: bool,
-}
-
-struct Walk<'a> {
-    package: &'a Package,
-    ignored: Ignored<'a>,
-    unlisted: Vec<Directory>,
-    /// The package's files that are still there, changed or not.
-    present: HashSet<&'a str>,
-    /// Directories whose content is unknown, so nothing under them counts as deleted.
-    unread: HashSet<String>,
-    changed: BTreeMap<SafePath, u64>,
+pub struct Walk {
+    baseline: Baseline,
+    rules: Rules,
+    /// Breadth first, so that nothing under an ignored directory is even listed.
+    pub unlisted: VecDeque<Directory>,
+    /// The baseline's files that are still there, changed or not.
+    present: HashSet<RawPath>,
+    /// Directories whose content is unknown, so that nothing under them counts as deleted.
+    unread: HashSet<RawPath>,
+    suspects: BTreeMap<RawPath, Stat>,
+    findings: Findings,
     new_entries: usize,
-    /// By path, so that the first in byte order decides.
-    offences: BTreeMap<String, Stop>,
-    left_out: Vec<String>,
+    new_path_bytes: usize,
+    ignore_work: usize,
+    /// A limit was passed, and nothing new is looked at any more.
+    is_full: bool,
 }
 
-impl<'a> Walk<'a> {
-    fn new(request: &'a Request) -> Self {
+pub struct Walked {
+    /// What is new, or not known to be unchanged.
+    pub suspects: BTreeMap<RawPath, Stat>,
+    pub deleted: Vec<RawPath>,
+    pub findings: Findings,
+}
+
+impl Walk {
+    pub fn new(baseline: Baseline, rules: Rules) -> Self {
         Self {
-            package: &request.package,
-            ignored: Ignored::new(request),
-            unlisted: vec![Directory { path: String::new(), ignored: false }],
+            baseline,
+            rules,
+            unlisted: [Directory::default()].into(),
             present: HashSet::new(),
             unread: HashSet::new(),
-            changed: BTreeMap::new(),
+            suspects: BTreeMap::new(),
+            findings: Findings::default(),
             new_entries: 0,
-            offences: BTreeMap::new(),
-            left_out: Vec::new(),
+            new_path_bytes: 0,
+            ignore_work: 0,
+            is_full: false,
         }
     }
 
-    fn offend(&mut self, path: &str, cause: CandidateCause, what: &str) {
-        let name = if path.is_empty() { "the working copy".into() } else { format!("{path:?}") };
-        self.offences.entry(path.to_owned()).or_insert_with(|| cause.because(format!("{name} {what}")));
+    /// Takes the listings of the first of `unlisted`.
+    pub fn visit(&mut self, listings: Vec<Result<Listing, Unlisted>>, give_up: &CancellationToken) {
+        let count = listings.len().min(self.unlisted.len());
+        let directories: Vec<_> = self.unlisted.drain(..count).collect();
+        for (directory, listing) in directories.into_iter().zip(listings) {
+            match (listing, &self.rules) {
+                (Err(why), _) => self.visit_unlisted(directory, why),
+                (Ok(listing), Rules::Git) => self.visit_as_git(directory, listing, give_up),
+                (Ok(listing), Rules::Strict(_)) => self.visit_strictly(&directory, listing),
+            }
+        }
+        if matches!(self.rules, Rules::Strict(_)) && self.new_entries > MAX_NEW_ENTRIES_WHEN_STRICT {
+            self.stop_strictly();
+        }
     }
 
-    fn offend_by_kind(&mut self, path: &str, entry: Entry) {
-        match entry {
-            Entry::Symlink => self.offend(path, EscapingSymlink, "is a symlink"),
-            Entry::Special => self.offend(path, OutOfScopeEdit, "is a special file"),
-            _ => self.offend(path, WorkspaceCapturePermission, "cannot be read"),
+    pub fn finish(self) -> Walked {
+        let is_unread = |path: &[u8]| parents(path).chain([&b""[..]]).any(|parent| self.unread.contains(parent));
+        let deleted = self.baseline.paths(|path| !self.present.contains(path) && !is_unread(path));
+        Walked { suspects: self.suspects, deleted, findings: self.findings }
+    }
+
+    fn visit_unlisted(&mut self, directory: Directory, why: Unlisted) {
+        match (why, &self.rules) {
+            (Unlisted::TooLarge, Rules::Strict(_)) => self.stop_strictly(),
+            (Unlisted::TooLarge, Rules::Git) => {
+                self.findings.offend(&directory.path, EntryLimit, "has too many entries to list");
+            }
+            // Git only warns of it.
+            (Unlisted::Found(_), Rules::Git) if directory.untracked => {
+                self.findings.leave_out(&directory.path, Kind::Directory);
+            }
+            (Unlisted::Found(kind), _) => self.findings.offend_by_kind(&directory.path, kind),
         }
+        self.unread.insert(directory.path);
+    }
+
+    fn keep_only_edits(&mut self) {
+        self.suspects.retain(|path, _| self.baseline.file(path).is_some());
+    }
+}
+
+/// What `git add -A` would take.
+impl Walk {
+    fn visit_as_git(&mut self, mut directory: Directory, listing: Listing, give_up: &CancellationToken) {
+        if directory.untracked && (is_repository(&listing) || is_environment(&listing)) {
+            return self.findings.leave_out(&directory.path, Kind::Directory);
+        }
+        let outer = self.baseline.outer_ignores(&directory.path).unwrap_or(&directory.ignores);
+        directory.ignores = outer.with(Place::directory(&directory.path), &listing.gitignore);
+        for (name, stat) in listing.entries {
+            if give_up.is_cancelled() {
+                return;
+            }
+            let path = directory.path_of(&name);
+            if self.baseline.left_out(&path) || !git_can_hold(&path, stat.kind) {
+                self.findings.leave_out(&path, stat.kind);
+            } else if stat.kind == Kind::Directory {
+                self.visit_directory(&directory, path);
+            } else {
+                self.visit_file(&directory, path, stat);
+            }
+        }
+    }
+
+    fn visit_directory(&mut self, parent: &Directory, path: RawPath) {
+        let untracked = !self.baseline.has_directory(&path);
+        let ignored = if self.is_full {
+            true
+        } else if untracked {
+            !self.takes_new(parent, &path, Kind::Directory)
+        } else {
+            // The rules of one repository have no say in another.
+            self.baseline.outer_ignores(&path).is_none() && self.is_ignored(parent, &path, Kind::Directory, true)
+        };
+        if !(ignored && untracked) {
+            self.unlisted.push_back(Directory { path, ignores: parent.ignores.clone(), ignored, untracked });
+        }
+    }
+
+    fn visit_file(&mut self, parent: &Directory, path: RawPath, stat: Stat) {
+        if let Some(original) = self.baseline.file(&path) {
+            self.present.insert(path.clone());
+            if original.has_content_of(&stat) && original.mode() == mode_of(stat.kind) {
+                return;
+            }
+        } else if self.is_full || !self.takes_new(parent, &path, stat.kind) {
+            return;
+        }
+        if stat.kind == Kind::Unreadable {
+            return self.findings.offend_by_kind(&path, stat.kind);
+        }
+        self.suspects.insert(path, stat);
+    }
+
+    fn takes_new(&mut self, parent: &Directory, path: &[u8], kind: Kind) -> bool {
+        if self.is_ignored(parent, path, kind, false) {
+            self.findings.leave_out(path, kind);
+            return false;
+        }
+        self.new_entries += 1;
+        if kind != Kind::Directory {
+            self.new_path_bytes += path.len();
+        }
+        if self.new_entries > MAX_NEW_ENTRIES || self.new_path_bytes > MAX_NEW_PATH_BYTES {
+            let new_files = self.suspects.keys().filter(|path| self.baseline.file(path).is_none());
+            let directories = self.unlisted.iter().map(|directory| &directory.path);
+            let seen = new_files.chain(directories).map(|path| (&path[..], 1));
+            let largest = name_largest(&self.baseline, seen, "or more");
+            self.become_full(&format!("has more new entries than a patch can hold; the most are in {largest}"));
+        }
+        !self.is_full
+    }
+
+    fn is_ignored(&mut self, parent: &Directory, path: &[u8], kind: Kind, holds_tracked_files: bool) -> bool {
+        self.ignore_work += parent.ignores.weight() * (1 + path.len() / 256);
+        if self.ignore_work > MAX_IGNORE_WORK {
+            self.become_full("has too many entries for the size of its .gitignore files");
+        }
+        parent.ignores_entry(path, kind, holds_tracked_files)
+    }
+
+    /// The walk goes on through the baseline's directories, so that the edits are still returned.
+    fn become_full(&mut self, why: &str) {
+        self.is_full = true;
+        self.findings.offend(b"", EntryLimit, why);
+        self.unlisted.retain(|directory| !directory.untracked);
+        self.keep_only_edits();
+    }
+}
+
+/// Assay's rules: regular files with safe names, whose modes do not count.
+impl Walk {
+    fn visit_strictly(&mut self, directory: &Directory, listing: Listing) {
+        for (name, stat) in listing.entries {
+            self.visit_entry_strictly(directory, directory.path_of(&name), stat);
+        }
+    }
+
+    fn visit_entry_strictly(&mut self, directory: &Directory, path: RawPath, stat: Stat) {
+        let Rules::Strict(package_ignores) = &self.rules else { return };
+        let text = String::from_utf8_lossy(&path);
+        let is_directory = stat.kind == Kind::Directory;
+        let is_new =
+            if is_directory { !self.baseline.has_directory(&path) } else { self.baseline.file(&path).is_none() };
+        let ignored = (is_new || is_directory) && (directory.ignored || package_ignores.has(&text, is_directory));
+        if path == ".git" || (is_new && ignored) {
+            return self.findings.leave_out(&path, stat.kind);
+        }
+        if is_new {
+            self.new_entries += 1;
+        } else if !is_directory {
+            self.present.insert(path.clone());
+        }
+        if text.as_bytes() != path {
+            return self.findings.offend(&path, NonUtf8Path, "is not UTF-8");
+        }
+        if base_name(&path) == b".git" {
+            return self.findings.offend(&path, OutOfScopeEdit, "is a nested repository");
+        }
+        if let Err(why) = SafePath::new(text) {
+            return self.findings.offend(&path, Traversal, why);
+        }
+        let is_unchanged = stat.as_in_package && !is_new;
+        match stat.kind {
+            Kind::Directory => self.unlisted.push_back(Directory { path, ignored, ..Directory::default() }),
+            Kind::File | Kind::Executable => self.visit_file_strictly(path, stat, is_unchanged),
+            Kind::Symlink if is_unchanged => {}
+            other => self.findings.offend_by_kind(&path, other),
+        }
+    }
+
+    fn visit_file_strictly(&mut self, path: RawPath, stat: Stat, is_unchanged: bool) {
+        if stat.linked {
+            self.findings.offend(&path, HardLinkSubmission, "is a hard link");
+        }
+        if is_unchanged {
+            return;
+        }
+        if stat.size > MAX_ARTIFACT_BYTES as u64 {
+            let what = format!("has {} bytes; the limit is {MAX_ARTIFACT_BYTES}", stat.size);
+            return self.findings.offend(&path, OversizedArtifact, &what);
+        }
+        self.suspects.insert(path, stat);
     }
 
     /// Edits of the package's own files are still returned, as far as they have been seen.
-    fn stop_at_entry_limit(&mut self, unlisted: Vec<Directory>) {
-        self.offend("", EntryLimit, &format!("has more than {MAX_NEW_ENTRIES} new entries"));
-        self.unread.extend(unlisted.into_iter().chain(self.unlisted.drain(..)).map(|directory| directory.path));
-        self.changed.retain(|path, _| self.package.repository.contains_key(path));
-    }
-
-    fn visit(&mut self, directory: &Directory, listing: Listing) {
-        match listing {
-            Ok(entries) => entries.into_iter().for_each(|(name, entry)| self.visit_entry(directory, &name, entry)),
-            Err(found) => {
-                self.offend_by_kind(&directory.path, found);
-                self.unread.insert(directory.path.clone());
-            }
-        }
-    }
-
-    fn visit_entry(&mut self, directory: &Directory, raw_name: &[u8], entry: Entry) {
-        let name = String::from_utf8_lossy(raw_name);
-        let path = if directory.path.is_empty() { name.to_string() } else { format!("{}/{name}", directory.path) };
-        let (is_directory, is_utf8) = (entry == Entry::Directory, name.as_bytes() == raw_name);
-        let original = self.package.repository.get_key_value(&*path).filter(|_| is_utf8 && !is_directory);
-        let is_new = original.is_none() && !(is_utf8 && is_directory && self.package.has_directory(&path));
-        let ignored = (is_new || is_directory) && (directory.ignored || self.ignored.has(&path, is_directory));
-        if path == ".git" || (is_new && ignored) {
-            return self.left_out.push(if is_directory { path + "/" } else { path });
-        }
-        self.new_entries += usize::from(is_new);
-        self.present.extend(original.map(|(path, _)| &**path));
-        let safe = match SafePath::new(&path) {
-            _ if !is_utf8 => return self.offend(&path, NonUtf8Path, "is not UTF-8"),
-            _ if name == ".git" => return self.offend(&path, OutOfScopeEdit, "is a nested repository"),
-            Err(why) => return self.offend(&path, Traversal, why),
-            Ok(safe) => safe,
-        };
-        match entry {
-            Entry::Directory => self.unlisted.push(Directory { path, ignored }),
-            Entry::File { size, linked, as_in_workspace } => {
-                if linked {
-                    self.offend(&path, HardLinkSubmission, "is a hard link");
-                }
-                if as_in_workspace && !is_new {
-                    return;
-                }
-                if size > MAX_ARTIFACT_BYTES as u64 {
-                    self.offend(
-                        &path,
-                        OversizedArtifact,
-                        &format!("has {size} bytes; the limit is {MAX_ARTIFACT_BYTES}"),
-                    );
-                } else {
-                    self.changed.insert(safe, size);
-                }
-            }
-            other => self.offend_by_kind(&path, other),
-        }
-    }
-
-    /// The changed files, as far as they can be returned.
-    fn batches(&mut self) -> Vec<Vec<SafePath>> {
-        let mut batches: Vec<Vec<SafePath>> = Vec::new();
-        let (mut total, mut in_batch) = (0, u64::MAX);
-        for (path, size) in std::mem::take(&mut self.changed) {
-            total += size;
-            if total > MAX_AGGREGATE_BYTES as u64 {
-                let what = format!("takes the changed files over {MAX_AGGREGATE_BYTES} bytes");
-                self.offend(&path, AggregateArtifactLimit, &what);
-                break;
-            }
-            in_batch = in_batch.saturating_add(size);
-            match batches.last_mut() {
-                Some(batch) if in_batch <= BATCH_BYTES => batch.push(path),
-                _ => {
-                    in_batch = size;
-                    batches.push(vec![path]);
-                }
-            }
-        }
-        batches
-    }
-
-    fn finish(mut self, contents: Vec<(SafePath, Option<Bytes>)>, writable_prefixes: &[String]) -> Capture {
-        let mut capture = Capture::default();
-        let is_unread =
-            |path: &SafePath| path.directories().chain([""]).any(|directory| self.unread.contains(directory));
-        let deleted =
-            self.package.repository.keys().filter(|path| !self.present.contains(&***path) && !is_unread(path));
-        capture.submission.0.extend(deleted.map(|path| (path.clone(), None)));
-        for (path, content) in &contents {
-            match content.as_deref().map(as_text) {
-                None => self.offend_by_kind(path, Entry::Unreadable),
-                Some(None) => self.offend(path, BinaryPayload, "has a NUL or is not UTF-8"),
-                Some(Some(text)) => drop(capture.submission.0.insert(path.clone(), Some(text.to_owned()))),
-            }
-        }
-        let out_of_scope = |path: &SafePath| scope_offence(path, writable_prefixes);
-        let offends = |path: &SafePath| self.offences.contains_key(&**path) || out_of_scope(path).is_some();
-        let offenders = contents.into_iter().filter(|(path, _)| offends(path));
-        capture.rejected = offenders.filter_map(|(path, content)| Some((path, content?.into()))).collect();
-        capture.offence =
-            self.offences.into_values().next().or_else(|| capture.submission.0.keys().find_map(out_of_scope));
-
-        self.left_out.sort();
-        let unnamed = self.left_out.len().saturating_sub(MAX_NAMED_LEFT_OUT);
-        self.left_out.truncate(MAX_NAMED_LEFT_OUT);
-        self.left_out.extend((unnamed > 0).then(|| format!("[and {unnamed} more]")));
-        Capture { left_out: self.left_out, ..capture }
+    fn stop_strictly(&mut self) {
+        self.findings.offend(b"", EntryLimit, &format!("has more than {MAX_NEW_ENTRIES_WHEN_STRICT} new entries"));
+        self.unread.extend(self.unlisted.drain(..).map(|directory| directory.path));
+        self.keep_only_edits();
     }
 }
 
-fn scope_offence(path: &SafePath, writable_prefixes: &[String]) -> Option<Stop> {
-    if writable_prefixes.is_empty() {
-        None
-    } else if PROTECTED_NAMES.contains(&path.base_name()) {
-        Some(Tampering.because(format!("{:?} configures the build or the tests", &**path)))
-    } else if writable_prefixes.iter().any(|prefix| path.starts_with(prefix)) {
-        None
-    } else {
-        let cause = if path.starts_with("tests/") { Tampering } else { OutOfScopeEdit };
-        Some(cause.because(format!("{:?} is outside agent.writable_prefixes", &**path)))
-    }
-}
+#[cfg(test)]
+mod tests;

@@ -63,7 +63,7 @@ fn assert_assay_accepts(request: &Request, line: &Line) -> Tree {
     tree
 }
 
-fn image_id(options: &[&str]) -> String {
+pub fn image_id(options: &[&str]) -> String {
     Bridge::offline().args(["identity"]).args(options).feed("").lines[0]["bridge_image_digest"].as_str().unwrap().into()
 }
 
@@ -100,7 +100,7 @@ fn a_completions_answer_is_never_ignored() {
 }
 
 #[test]
-fn only_an_unbound_request_follows_the_packages_gitignore() {
+fn only_an_unbound_request_follows_gitignore() {
     let image = need!(docker::shell());
     let script = "mkdir -p build/x sub/keep __pycache__ .git; ln -s / build/link; echo 2 > build/tracked; echo >.git/HEAD; \
         for f in build/x/new a.log sub/b.log sub/keep/c.tmp top.tmp __pycache__/m.pyc mine; do echo > $f; done; \
@@ -112,96 +112,17 @@ fn only_an_unbound_request_follows_the_packages_gitignore() {
     let line = Bridge::offline().image(image).one(&request);
     assert_eq!(
         line.ends("candidate").json("candidate-index.json"),
-        json!([".gitignore", "build/tracked", "mine", "sub/b.log", "top.tmp"])
+        json!([".gitignore", "build/tracked", "sub/b.log", "top.tmp"])
     );
     assert_eq!(
         line.json("result.json")["left_out"],
-        json!([".git/", "__pycache__/", "a.log", "build/link", "build/x/", "sub/keep/c.tmp"])
+        json!([".git/", "__pycache__/", "a.log", "build/link", "build/x/", "mine", "sub/keep/c.tmp"])
     );
 
     let request = request.set("agent.env.BOUND", "1").bound(&image_id(&["--image", image]));
     let line = Bridge::offline().image(image).one(&request);
     assert!(assert_assay_accepts(&request, &line).contains_key("build/x/new"));
     assert_eq!(line.json("result.json")["left_out"], json!([".git/", "__pycache__/"]));
-}
-
-fn random_tree(random: &mut fastrand::Rng, like: &Tree) -> Tree {
-    let names = [
-        "a", "b", "a b", " lead", "trail ", "q\"uote", "it's", "c:d", "é", "😀", "-x", "a.b", "b/a", "a b/b a", "#",
-        "..x",
-    ];
-    let lines = [
-        "x\n",
-        "y\n",
-        "x\r\n",
-        "\r",
-        "\n",
-        "-- a/x\n",
-        "@@ -1 +1 @@\n",
-        "\\ No newline at end of file\n",
-        " \t\n",
-        "é",
-        "#!",
-    ];
-    let line = |random: &mut fastrand::Rng| random.choice(lines).unwrap().as_bytes().to_vec();
-    let mut tree = Tree::new();
-    let mut add = |path: String, content: Vec<u8>| {
-        let under = |inner: &str, outer: &str| inner.starts_with(&format!("{outer}/"));
-        tree.retain(|other, _| !under(other, &path) && !under(&path, other));
-        tree.insert(path, content);
-    };
-    for (path, content) in like {
-        let mut edited: Vec<_> = content.split_inclusive(|byte| *byte == b'\n').map(<[u8]>::to_vec).collect();
-        for _ in 0..random.usize(..4) {
-            let at = random.usize(..=edited.len());
-            edited.splice(
-                at..random.usize(at..=edited.len().min(at + 2)),
-                (0..random.usize(..3)).map(|_| line(random)).collect::<Vec<_>>(),
-            );
-        }
-        match random.u8(..6) {
-            0 => {}
-            1 => add(format!("{path}/inner"), line(random)),
-            2 if path.contains('/') => add(path.split('/').next().unwrap().into(), line(random)),
-            _ if content.contains(&0) => add(path.clone(), if random.bool() { content.clone() } else { line(random) }),
-            _ => add(path.clone(), edited.concat()),
-        }
-    }
-    for _ in 0..if like.is_empty() { 24 } else { 4 } {
-        let path = (0..random.usize(1..3)).map(|_| random.choice(names).unwrap()).collect::<Vec<_>>().join("/");
-        let length = random.choice([0, 1, 3, 40]).unwrap();
-        let text = (0..length).flat_map(|_| line(random)).collect();
-        add(path, if like.is_empty() && random.u8(..8) == 0 { vec![0, 0xff, random.u8(..)] } else { text });
-    }
-    tree
-}
-
-#[test]
-fn git_apply_of_the_patch_gives_the_final_tree() {
-    let image = need!(docker::shell());
-    let quote = |path: &str| format!("'./{}'", path.replace('\'', r"'\''"));
-    let cases: Vec<_> = (0..24)
-        .map(|seed| {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let before = random_tree(&mut random, &Tree::new());
-            let after = random_tree(&mut random, &before);
-            let write = |(path, content): (&String, &Vec<u8>)| {
-                let octal: String = content.iter().map(|byte| format!("\\{byte:03o}")).collect();
-                format!("f={}; mkdir -p \"${{f%/*}}\"; printf '{octal}' > \"$f\"\n", quote(path))
-            };
-            let script =
-                format!("set -e; shopt -s dotglob; rm -rf ./*\n{}", after.iter().map(write).collect::<String>());
-            (Request::command(&format!("seed{seed}"), &script).files(&before), before, after)
-        })
-        .collect();
-    let finished = Bridge::offline().image(image).args(["--keep-order"]).run(cases.iter().map(|case| &case.0));
-    assert_eq!(finished.lines.len(), cases.len());
-    for (line, (_, before, after)) in finished.lines.iter().zip(&cases) {
-        assert_eq!(line.ends("candidate")["outcome"]["tree_digest"], tree_digest(after), "{}", line["cell_id"]);
-        assert_eq!(git_apply(before, line.artifact("candidate.patch")), *after, "{}", line["cell_id"]);
-        let changed: Vec<_> = after.keys().filter(|path| before.get(*path) != after.get(*path)).collect();
-        assert_eq!(line.json("candidate-index.json"), json!(changed));
-    }
 }
 
 #[test]
@@ -233,9 +154,10 @@ fn scope_rules_name_the_first_offender_and_return_it() {
         ("echo > tests/t; echo > z", "tampering"),
         ("echo > a.txt; printf '\\377' > src/z", "binary_payload"),
     ];
+    let id = image_id(&["--image", image]);
     let request = |(index, (script, _)): (usize, &(&str, &str))| {
         let request = Request::command(&index.to_string(), script).set("agent.writable_prefixes", json!(["src/"]));
-        request.file("workspace/src/old", "").file("workspace/tests/t", "")
+        request.file("workspace/src/old", "").file("workspace/tests/t", "").bound(&id)
     };
     let finished = Bridge::offline()
         .image(image)

@@ -5,40 +5,31 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::contract::{INSTRUCTION, MAX_LINE_BYTES, Ref, as_text, package_digest};
+use crate::contract::{Entry, INSTRUCTION, MAX_LINE_BYTES, Mode, Ref, as_text, entries_digest};
 
-#[derive(Clone)]
-pub struct File(pub Vec<u8>);
+pub type File = Entry;
 pub type Files = BTreeMap<String, File>;
 
-impl serde::Serialize for File {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match as_text(&self.0) {
-            Some(text) => text.serialize(serializer),
-            None => serde_json::json!({"base64": BASE64_STANDARD.encode(&self.0)}).serialize(serializer),
-        }
-    }
-}
-
-pub fn file(content: Vec<u8>, _executable: bool) -> File {
-    File(content)
+pub fn file(content: Vec<u8>, executable: bool) -> File {
+    Entry { mode: if executable { Mode::Executable } else { Mode::File }, content: content.into() }
 }
 
 pub fn content(file: &File) -> &[u8] {
-    &file.0
+    &file.content
 }
 
-pub fn make_executable(_file: &mut File) {}
+pub fn make_executable(file: &mut File) {
+    file.mode = Mode::Executable;
+}
 
 pub fn digest(files: &Files) -> Ref {
-    package_digest(files.iter().map(|(path, file)| (path.as_str(), content(file))))
+    entries_digest(files.iter().map(|(path, file)| (path.as_str(), file)))
 }
 
 /// The package of a task whose repository is in its image.
 pub fn only_instruction(instruction: &str) -> Files {
-    Files::from([(INSTRUCTION.to_owned(), File(instruction.into()))])
+    Files::from([(INSTRUCTION.to_owned(), Entry::plain(instruction.to_owned()))])
 }
 
 /// Reads UTF-8, without a BOM. `-` is stdin.

@@ -21,6 +21,8 @@ pub struct RepositoryFlags {
     /// <subject>:<arm>:w<repeat>, such as demo:a:w0
     #[arg(long, value_name = "ID", value_parser = |text: &str| CellId::try_from(text.to_owned()))]
     cell_id: Option<CellId>,
+    #[command(flatten)]
+    directory: directory::Options,
 }
 
 impl RepositoryFlags {
@@ -47,7 +49,7 @@ impl RepositoryFlags {
 pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()> {
     let Some(cell) = &flags.cell_id else { bail!("a repository needs --cell-id, such as demo:a:w0") };
     let instruction = flags.read_task()?;
-    let mut package = read(root).with_context(|| root.display().to_string())?;
+    let mut package = read(root, &flags.directory).with_context(|| root.display().to_string())?;
     let runs_commands = sealer.agent.kind != Kind::Completion;
     let limits = sealer.limits.for_a_repository(bytes_on_tmpfs(package.values().map(files::content)), runs_commands);
     package.extend(files::only_instruction(&instruction));
@@ -56,12 +58,10 @@ pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()>
     sealer.print(cell, sealed)
 }
 
-fn read(root: &Path) -> Result<files::Files> {
+fn read(root: &Path, options: &directory::Options) -> Result<files::Files> {
     let root = root.canonicalize()?;
     if let Some(directory) = root.ancestors().find(|directory| withheld::is_withheld(directory)) {
         bail!("{} holds a benchmark task's tests or solution, which no model may see", directory.display());
     }
-    let mut files = directory::read(&root)?;
-    files.retain(|path, _| !root.join(&path["workspace/".len()..]).ancestors().any(withheld::is_withheld));
-    Ok(files.into_iter().map(|(path, content)| (path, files::File(content))).collect())
+    directory::read(&root, options)
 }

@@ -1,0 +1,43 @@
+//! Opens things in a tree that the agent controls, without blocking or following a symlink.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use pier_bridge::frames::Places;
+use rustix::fs::{CWD, Dir, Mode, OFlags, openat, readlinkat};
+use rustix::io::Errno;
+use rustix::path::Arg;
+
+pub fn open_working_copy(places: &Places) -> Result<OwnedFd, Errno> {
+    if places.in_place {
+        // An image's working directory can be a symlink.
+        return openat(CWD, &places.working_copy, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+    }
+    open_directory(CWD, &places.working_copy)
+}
+
+pub fn open_directory(parent: impl AsFd, path: impl Arg) -> Result<OwnedFd, Errno> {
+    openat(parent, path, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Only a regular file: a job that still runs could swap in a way to the guest's own stream.
+pub fn open_file(parent: impl AsFd, path: impl Arg) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(openat(parent, path, flags, Mode::empty())?);
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    Ok(file)
+}
+
+pub fn read_link(parent: impl AsFd, path: impl Arg) -> io::Result<Vec<u8>> {
+    Ok(readlinkat(parent, path, Vec::new())?.into_bytes())
+}
+
+/// Without `.` and `..`.
+pub fn names(directory: &OwnedFd) -> Result<impl Iterator<Item = Result<CString, Errno>> + use<>, Errno> {
+    let names = Dir::read_from(directory)?.map(|entry| Ok(entry?.file_name().to_owned()));
+    Ok(names.filter(|name| !matches!(name, Ok(name) if [c".", c".."].contains(&name.as_c_str()))))
+}

@@ -1,0 +1,170 @@
+//! The steps that read a working copy: walk it, fetch what changed, and judge that.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::baseline::{Baseline, Original, mode_of};
+use super::changes::{Capture, Contents, Judge, Judged, Wanted};
+use super::directory::{RawPath, is_repository};
+use super::found::{Found, Survey};
+use super::guest;
+use super::ignores::{Ignores, Place};
+use super::off_thread::off_thread;
+use super::package_ignores::PackageIgnores;
+use super::repositories::{self, Repository};
+use super::walk::{Rules, Walk, Walked};
+use crate::contract::{AgentKind, Request, TreeRules};
+use crate::frames::{Compare, Locate};
+use crate::sandbox::{Loss, Sandbox};
+
+/// A trial's working copy, with what it held before the agent started.
+pub struct WorkingCopy {
+    judge: Arc<Judge>,
+    rules: TreeRules,
+    /// The `completion` agent's one new file is its answer, whatever a pattern says of `output`.
+    follows_gitignore: bool,
+    /// Its verifier looks at the sandbox, whatever becomes of the patch.
+    is_graded: bool,
+}
+
+pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss> {
+    WorkingCopy::find(sandbox, request).await?.capture(sandbox).await
+}
+
+impl WorkingCopy {
+    /// It must come before the agent starts. Only a repository in place is looked at.
+    pub async fn find(sandbox: &Sandbox, request: &Request) -> Result<Self, Loss> {
+        let baseline = if request.environment.in_place() {
+            Baseline::Image(Arc::new(survey(sandbox).await?))
+        } else {
+            Baseline::Package(request.package.repository.clone())
+        };
+        let rules = if request.environment.in_place() { TreeRules::Git } else { request.rules.tree };
+        let writable_prefixes = request.agent.writable_prefixes.clone();
+        Ok(Self {
+            judge: Arc::new(Judge { baseline, is_strict: rules != TreeRules::Git, writable_prefixes }),
+            rules,
+            follows_gitignore: !matches!(request.agent.kind, AgentKind::Completion { .. }),
+            is_graded: request.verifier.is_some(),
+        })
+    }
+
+    /// Reads the final tree, once nothing else in the sandbox is alive. Dropping the future gives up the diff.
+    pub async fn capture(&self, sandbox: &Sandbox) -> Result<Capture, Loss> {
+        let walked = self.walk(sandbox, Compare::Everything).await?;
+        Ok(self.fetch_and_judge(sandbox, walked).await?.into_capture())
+    }
+
+    /// Words for the model, if the working copy could not be returned as it is now. The agent's jobs may still run.
+    /// A model is never told under the strict rules, or led to delete what a verifier may need.
+    pub async fn check(&self, sandbox: &Sandbox) -> Result<Option<String>, Loss> {
+        if self.judge.is_strict || self.is_graded {
+            return Ok(None);
+        }
+        let walked = self.walk(sandbox, Compare::Touched).await?;
+        let obstacle = match walked.findings.first_offence() {
+            Some(offence) => Some(offence.clone()),
+            None if self.judge.surely_fits(&walked) => None,
+            None => self.fetch_and_judge(sandbox, walked).await?.obstacle().cloned(),
+        };
+        let remedy = "Undo or delete what is not part of your work, or list it in .gitignore";
+        Ok(obstacle.map(|offence| format!("{}. {remedy}", offence.detail)))
+    }
+
+    async fn walk(&self, sandbox: &Sandbox, compare: Compare) -> Result<Walked, Loss> {
+        let baseline = self.judge.baseline.clone();
+        let compare = if matches!(baseline, Baseline::Package(_)) { compare } else { Compare::Nothing };
+        let rules = match (self.rules, baseline.clone()) {
+            (TreeRules::Git, _) => Rules::Git,
+            (TreeRules::StrictWithPackageIgnores, Baseline::Package(tree)) if self.follows_gitignore => {
+                Rules::Strict(off_thread(move |_| PackageIgnores::of(&tree)).await)
+            }
+            _ => Rules::Strict(PackageIgnores::default()),
+        };
+        let reads_gitignore = self.follows_gitignore && !self.judge.is_strict;
+        let mut walk = Walk::new(baseline, rules);
+        while !walk.unlisted.is_empty() {
+            let listings = guest::list(sandbox, &walk.unlisted, compare, reads_gitignore).await?;
+            walk = off_thread(move |give_up| {
+                walk.visit(listings, give_up);
+                walk
+            })
+            .await;
+        }
+        Ok(off_thread(move |_| walk.finish()).await)
+    }
+
+    async fn fetch_and_judge(&self, sandbox: &Sandbox, mut walked: Walked) -> Result<Judged, Loss> {
+        let needs_originals = !self.judge.originals_to_fetch(&walked).is_empty();
+        let untouched = if needs_originals { Some(untouched(sandbox).await?) } else { None };
+        if let Some(untouched) = &untouched {
+            self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
+        }
+        self.judge.limit(&mut walked);
+        let suspects: Wanted = walked.suspects.iter().map(|(path, stat)| (path.clone(), stat.size)).collect();
+        let now = guest::fetch(sandbox, &suspects).await?;
+        let originals = match &untouched {
+            Some(untouched) => guest::fetch(untouched, &self.judge.originals_to_fetch(&walked)).await?,
+            None => Contents::new(),
+        };
+        let judge = self.judge.clone();
+        Ok(off_thread(move |give_up| judge.judge(walked, &now, &originals, give_up)).await)
+    }
+
+    /// A `touch`, a `chown` or a `git stash` gives a file a new stamp, and it must not count against any limit.
+    async fn drop_merely_touched(
+        &self,
+        sandbox: &Sandbox,
+        untouched: &Sandbox,
+        walked: &mut Walked,
+    ) -> Result<(), Loss> {
+        let mut alike = Wanted::new();
+        for (path, stat) in &walked.suspects {
+            let is_alike = |original: Original| original.size() == stat.size && original.mode() == mode_of(stat.kind);
+            if self.judge.baseline.file(path).is_some_and(is_alike) {
+                alike.push((path.clone(), stat.size));
+            }
+        }
+        let differing: HashSet<_> = guest::differing(sandbox, untouched, &alike).await?.into_iter().collect();
+        for (path, _) in alike.iter().filter(|(path, _)| !differing.contains(path)) {
+            walked.suspects.remove(path);
+        }
+        Ok(())
+    }
+}
+
+async fn untouched(_: &Sandbox) -> Result<Sandbox, Loss> {
+    Err(Loss::Broken("a repository in place is not supported yet".into()))
+}
+
+async fn survey(sandbox: &Sandbox) -> Result<Found, Loss> {
+    let around = repositories::around(sandbox, &sandbox.demand(Locate).await?).await?;
+    let mut survey = Survey::new();
+    let mut repositories = vec![(RawPath::new(), around.tracked, around.ignores)];
+    while !survey.unlisted.is_empty() {
+        let listings = guest::list(sandbox, &survey.unlisted, Compare::Nothing, true).await?;
+        let listed: Vec<_> = survey.unlisted.drain(..listings.len()).zip(listings).collect();
+        for (directory, listing) in &listed {
+            if directory.path.is_empty() || !listing.as_ref().is_ok_and(is_repository) {
+                continue;
+            }
+            if let Some(repository) = Repository::at(sandbox, &directory.path_of(b"")).await? {
+                let tracked = repository.tracked().map(|path| directory.path_of(path).into()).collect();
+                let ignores = Ignores::default().with(Place::directory(&directory.path), &repository.exclude);
+                repositories.push((directory.path.clone(), tracked, ignores));
+            }
+        }
+        let repositories = std::mem::take(&mut repositories);
+        survey = off_thread(move |_| {
+            for (directory, tracked, ignores) in repositories {
+                survey.add_repository(directory, tracked, ignores);
+            }
+            for (directory, listing) in listed {
+                survey.visit(directory, listing);
+            }
+            survey
+        })
+        .await;
+    }
+    Ok(survey.found)
+}
