@@ -13,18 +13,21 @@ def mistakes(value, expected, path="request"):
     origin, arguments = typing.get_origin(expected), typing.get_args(expected)
     if isinstance(expected, typing_extensions.TypeAliasType):
         return mistakes(value, expected.__value__, path)
+    if isinstance(origin, typing_extensions.TypeAliasType):
+        return mistakes(value, origin.__value__[arguments], path)
     if origin in (typing.Annotated, typing.Required, typing.NotRequired):
         return mistakes(value, arguments[0], path)
     if origin in (typing.Union, types.UnionType):
-        return min((mistakes(value, option, path) for option in arguments), key=len)
+        options = [mistakes(value, option, path) for option in arguments]
+        # The nearest option at least takes this kind of value.
+        return min(options, key=lambda found: (any(it.startswith(f"{path} ") for it in found), len(found)))
     if typing_extensions.is_typeddict(expected) and isinstance(value, dict):
         return mistakes_of_object(value, expected, path)
     if origin in (list, collections.abc.Iterable, collections.abc.Sequence) and isinstance(value, list):
         return [it for index, item in enumerate(value) for it in mistakes(item, arguments[0], f"{path}[{index}]")]
     if origin is dict and isinstance(value, dict):
         return [it for key, member in value.items() for it in mistakes(member, arguments[1], f"{path}.{key}")]
-    # A union's nearest option is the one with the fewest mistakes, so a wrong kind of value weighs more than a key.
-    return [] if is_allowed(value, expected) else [f"{path} is {value!r:.60}"] * 100
+    return [] if is_allowed(value, expected) else [f"{path} is {value!r:.60}"]
 
 
 def is_allowed(value, expected):

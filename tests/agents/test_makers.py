@@ -2,6 +2,7 @@
 
 import importlib
 
+import conformance
 import provider
 import pytest
 from bridge import KEY, Trial
@@ -27,6 +28,12 @@ SDK_TYPES = {
         "anthropic.types:Message",
     ),
 }
+UNDECLARED = (
+    # OpenRouter's guide gives prices as numbers, as we do. Its SDK declares strings.
+    "request.provider.max_price.",
+    # Codex's own conversation, which the relay passes on, has members that OpenAI's SDK does not declare.
+    "request.input[",
+)
 MODELS = {"openrouter": "anthropic/claude-haiku-5.5", "openai": "gpt-6.1-sol", "anthropic": "claude-sonnet-5-5"}
 BUILT_IN = {
     "completion": [Turn("Here.", "submit_output", {"source": "hello world\n"})],
@@ -58,12 +65,12 @@ def load(name):
 
 
 def assert_the_sdk_accepts(trial, beta=False):
-    mistakes = importlib.import_module("conformance").mistakes
     assert trial.provider.exchanges
     for exchange in trial.provider.exchanges:
         request_type, reply_model = SDK_TYPES[trial.provider.kind, exchange.path]
         request_type = request_type.replace("types.message_", "types.beta.message_") if beta else request_type
-        assert not set(mistakes(exchange.request, load(request_type)))
+        found = conformance.mistakes(exchange.request, load(request_type))
+        assert not [mistake for mistake in found if not mistake.startswith(UNDECLARED)]
         load(reply_model).model_validate(exchange.reply)
 
 
@@ -78,7 +85,9 @@ def test_a_built_in_agents_calls_are_what_the_sdk_declares(agent, kind, image_of
 
 def test_openais_sdk_reaches_anthropic_through_the_relay(image_of, tmp_path):
     turns = [Turn("I call.", "echo", {"word": "a"})]
-    trial = Trial(tmp_path, image_of("sdks"), MODELS["anthropic"], ["python3", "-c", CHAT_CLIENT], turns, kind="anthropic")
+    trial = Trial(
+        tmp_path, image_of("sdks"), MODELS["anthropic"], ["python3", "-c", CHAT_CLIENT], turns, kind="anthropic"
+    )
     trial.assert_submitted()
     assert_the_sdk_accepts(trial)
 
