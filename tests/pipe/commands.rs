@@ -22,17 +22,9 @@ fn sealed_paths(sealed: &Finished) -> Vec<&str> {
 fn seal_takes_an_ordinary_repository_and_says_what_it_skips() {
     let repository = tempfile::tempdir().unwrap();
     let root = repository.path();
-    let empty = [
-        ".git/HEAD",
-        ".env",
-        "app/.env.local",
-        ".env.example",
-        ".github/ci.yml",
-        "target/x",
-        "app/a.log",
-        "hidden_tests/t",
-        "a\\b",
-    ];
+    assert!(std::process::Command::new("git").args(["init", "-q"]).current_dir(root).status().unwrap().success());
+    let empty =
+        [".env", "app/.env.local", ".env.example", ".github/ci.yml", "target/x", "app/a.log", "hidden_tests/t", "a\\b"];
     write_files(root, empty.map(|path| (path, "")));
     write_files(
         root,
@@ -46,9 +38,13 @@ fn seal_takes_an_ordinary_repository_and_says_what_it_skips() {
     std::os::unix::fs::symlink("/etc/passwd", root.join("link")).unwrap();
 
     let sealed = seal(root, &["--repeats", "2", "--agent", "repository"]);
-    assert_eq!(sealed_paths(&sealed), [".env.example", ".github/ci.yml", ".gitignore", "app/logo.png", "app/é.py"]);
+    assert_eq!(
+        sealed_paths(&sealed),
+        [".env.example", ".github/ci.yml", ".gitignore", "app/logo.png", "app/é.py", "link"]
+    );
+    assert_eq!(sealed.lines[0]["package"]["workspace/link"], json!({"symlink": "/etc/passwd"}));
     assert_eq!(sealed.lines[0]["package"]["workspace/app/logo.png"], json!({"base64": "if8A"}));
-    for skipped in ["link: a symlink", ".env: ", "app/.env.local", "hidden_tests", "backslash", ".gitignore"] {
+    for skipped in [".env: ", "app/.env.local", "hidden_tests", "backslash", ".gitignore"] {
         assert!(sealed.stderr.contains(skipped), "{skipped}: {}", sealed.stderr);
     }
     let checked = Bridge::offline().args(["check"]).feed(sealed.stdout);
@@ -106,18 +102,35 @@ fn seal_leaves_room_for_hundreds_of_turns_and_a_build() {
 }
 
 #[test]
+fn a_build_of_600_mb_fits_the_limits_that_seal_writes() {
+    let image = need!(docker::shell());
+    let repository = tempfile::tempdir().unwrap();
+    write_files(repository.path(), [(".gitignore", "/target\n")]);
+    let build = "mkdir target && dd if=/dev/zero of=target/big bs=1M count=600 && echo built > done";
+    let mock = Mock::scripted([("Fix it", vec![run(build)])]);
+    let options = ["--task", "Fix it", "--cell-id", "a:a:w0", "--model", MODEL, "--agent", "repository"];
+    let sealed = Bridge::new(&mock).path("seal", &repository).args(options).feed("");
+    let finished = Bridge::new(&mock).image(image).feed(sealed.stdout);
+    assert!(finished.lines[0].ends("candidate").artifact("candidate.patch").contains("+built"));
+}
+
+#[test]
 fn seal_has_a_flag_for_each_of_the_agents_options() {
     let repository = tempfile::tempdir().unwrap();
     write_files(repository.path(), [("src/a", "")]);
     let flags = "--agent repository --max-turns 7 --max-cost-usd 0.5 --max-output-tokens 99 --temperature 0.25 \
         --system-prompt Hello --command-timeout-s 5 --request-timeout-s 6 --max-conversation-bytes 3000000 \
-        --max-tool-output-bytes 100 --max-response-bytes 2000 --writable-prefix src/ --env A=b=c --image base:1";
+        --max-tool-output-bytes 100 --max-response-bytes 2000 --writable-prefix src/ --env A=b=c --image base:1 \
+        --reasoning-effort high --tool-choice required --follow-up Again --follow-up More \
+        --message-prefix [{\"role\":\"user\",\"content\":\"Hi\"}] --submit-fields {\"sure\":{\"type\":\"boolean\"}}";
     let sealed = seal(repository.path(), &flags.split(' ').collect::<Vec<_>>());
     let expected = json!({
         "kind": "repository", "max_turns": 7, "max_cost_usd": 0.5, "max_output_tokens": 99, "temperature": 0.25,
         "system_prompt": "Hello", "command_timeout_s": 5.0, "request_timeout_s": 6.0,
         "max_conversation_bytes": 3_000_000, "max_request_bytes": 3_500_000, "max_tool_output_bytes": 100,
         "max_response_bytes": 2000, "writable_prefixes": ["src/"], "env": {"A": "b=c"},
+        "reasoning_effort": "high", "tool_choice": "required", "follow_ups": ["Again", "More"],
+        "message_prefix": [{"role": "user", "content": "Hi"}], "submit_fields": {"sure": {"type": "boolean"}},
     });
     assert_eq!(sealed.code, Some(0), "{}", sealed.stderr);
     assert_eq!(sealed.lines[0]["agent"], expected);
@@ -127,7 +140,7 @@ fn seal_has_a_flag_for_each_of_the_agents_options() {
 #[test]
 fn seal_names_each_mistake() {
     let repository = tempfile::tempdir().unwrap();
-    let cases: [(&[&str], &str); 12] = [
+    let cases: [(&[&str], &str); 13] = [
         (&["--max-cost", "1"], "not to seal"),
         (&["--model", "gpt"], "openai/gpt-6-luna"),
         (&["--model", "openai/gpt-6.1-sol"], "--provider azure/us or azure/eu"),
@@ -139,6 +152,7 @@ fn seal_names_each_mistake() {
         (&["--arm", "a"], "not with --task"),
         (&["--max-turns", "5"], "agent.max_turns"),
         (&["--max-cost-usd", "inf"], "expected a number"),
+        (&["--max-cost-usd", "0.0001"], "max_cost_usd"),
         (&["--env", "A"], "NAME=VALUE"),
     ];
     for (options, words) in cases {

@@ -141,3 +141,22 @@ fn a_terminal_shows_progress_and_a_summary() {
     tmux.wait_for("2 candidate");
     tmux.wait_for("1 infrastructure_failure (cancelled)");
 }
+
+#[test]
+fn a_terminal_shows_the_rewards_so_far() {
+    let image = need!(docker::shell());
+    let graded = |subject, reward| {
+        let script = format!("#!/bin/bash\necho {reward} > /logs/verifier/reward.txt");
+        Request::repository(subject)
+            .files(&Tree::new())
+            .set("environment", json!({"image": image, "repository": "image", "workdir": "/bin"}))
+            .set("verify", true)
+            .set("verifier", json!({"files": {"test.sh": script}}))
+    };
+    let mock = Mock::new(|call| if call.subject == "stalled" { Reply::Stall } else { submit() });
+    let requests = [graded("a", 1.0), graded("b", 0.5), graded("stalled", 0.0)];
+    let tmux = need!(Tmux::start(&Bridge::new(&mock), &requests));
+    tmux.enter("bridge < requests.jsonl > results.jsonl", "0 failed, mean reward 0.750 of 2 graded, $");
+    tmux.run(&["send-keys", "C-c"]);
+    tmux.wait_for("mean reward 0.750 of 2 graded, over all arms");
+}

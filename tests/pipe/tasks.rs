@@ -86,7 +86,8 @@ fn a_task_with_a_shared_verifier_becomes_a_graded_request() {
         ("tests/old.pyc", ""),
     ];
     let task = set.task("my task", &files);
-    symlink("../instruction.md", task.join("tests/linked")).unwrap();
+    symlink("/app/data", task.join("tests/linked")).unwrap();
+    std::fs::create_dir(task.join("tests/out")).unwrap();
     let line = only_line(&task, &[]);
     assert_eq!(line["cell_id"], format!("my-task:{ARM}:w0"));
     assert_eq!(line["package"], json!({"instruction.md": "Fix it\n"}));
@@ -98,8 +99,9 @@ fn a_task_with_a_shared_verifier_becomes_a_graded_request() {
         line["limits"],
         json!({"cpu": 2.0, "memory_mb": 2048, "pids": 4096, "timeout_s": 5400.0, "storage_mb": 20480})
     );
+    assert_eq!(line["verifier"]["files"]["linked"], json!({"symlink": "/app/data"}));
     let mut verifier = line["verifier"].clone();
-    assert_eq!(keys(&verifier["files"].take()), [".env", ".gitignore", "linked", "test.sh"]);
+    assert_eq!(keys(&verifier["files"].take()), [".env", ".gitignore", "linked", "out", "test.sh"]);
     assert_eq!(verifier, json!({"timeout_s": 90.5, "user": "root", "env": {"V": "v"}, "files": null}));
     assert!(!line.0.to_string().contains("SOLVED"));
 
@@ -248,10 +250,10 @@ fn a_task_gets_nothing_from_the_host_unasked() {
     }
     // Every run is searched for the key.
     let sealed = seal(set.path(), &["--agent", "oracle"]);
-    assert_eq!(subjects(&sealed), ["default"]);
-    assert_eq!(sealed.lines[0]["environment"]["env"], json!({"K": "none"}));
+    assert_eq!(subjects(&sealed), ["d", "default", "g"]);
+    assert_eq!(sealed.lines[1]["environment"]["env"], json!({"K": "none"}));
     assert_eq!(sealed.stderr.matches("--task-var TEST_API_KEY=VALUE").count(), 3, "{}", sealed.stderr);
-    assert_eq!(sealed.stderr.matches("is a symlink that leaves the task").count(), 4, "{}", sealed.stderr);
+    assert_eq!(sealed.stderr.matches("is a symlink that leaves the task").count(), 2, "{}", sealed.stderr);
     let asked = only_line(set.path().join("b"), &["--task-var", "TEST_API_KEY=given"]);
     assert_eq!(asked["verifier"]["env"], json!({"K": "given"}));
 }
@@ -339,4 +341,15 @@ fn a_build_gives_a_tag_that_a_later_build_leaves_alone() {
     assert_eq!(workdirs, ["/first", "/second"]);
     let failed = build("b", "COPY absent.txt /");
     assert!(failed.stderr.contains("refused b: its build failed") && failed.stderr.contains("absent.txt"));
+}
+
+#[test]
+fn the_fixture_tasks_score_1_for_the_oracle_and_0_for_nop() {
+    need!(docker::prebuilt("debian"));
+    let tasks = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/tasks");
+    docker::docker(&["build", "--tag", "pier-test-median:1", &format!("{tasks}/separate-verifier/environment")]);
+    let lines = ["oracle", "nop"].map(|agent| seal(tasks, &["--build", "--agent", agent]).stdout);
+    let finished = Bridge::offline().args(["--keep-order"]).feed(lines.concat());
+    let rewards: Vec<_> = finished.lines.iter().map(|line| line.json("reward.json")["reward"].as_f64()).collect();
+    assert_eq!(rewards, [1.0, 1.0, 0.0, 0.0].map(Some));
 }

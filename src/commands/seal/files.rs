@@ -4,23 +4,17 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::contract::{Entry, INSTRUCTION, MAX_LINE_BYTES, Mode, Ref, as_text, entries_digest};
 
-pub type File = Entry;
-pub type Files = BTreeMap<String, File>;
+pub type Files = BTreeMap<String, Entry>;
 
-pub fn file(content: Vec<u8>, executable: bool) -> File {
-    Entry { mode: if executable { Mode::Executable } else { Mode::File }, content: content.into() }
-}
-
-pub fn content(file: &File) -> &[u8] {
-    &file.content
-}
-
-pub fn make_executable(file: &mut File) {
-    file.mode = Mode::Executable;
+/// Leaves anything but a regular file as it is.
+pub fn make_executable(file: &mut Entry) {
+    if file.mode == Mode::File {
+        file.mode = Mode::Executable;
+    }
 }
 
 pub fn digest(files: &Files) -> Ref {
@@ -39,7 +33,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     source.take(MAX_LINE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= MAX_LINE_BYTES, "it is over 256 MiB");
-    let Some(text) = as_text(&bytes) else { anyhow::bail!("it is not text; save it as UTF-8") };
+    let Some(text) = as_text(&bytes) else { bail!("it is not text; save it as UTF-8") };
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

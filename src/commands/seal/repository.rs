@@ -51,7 +51,8 @@ pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()>
     let instruction = flags.read_task()?;
     let mut package = read(root, &flags.directory).with_context(|| root.display().to_string())?;
     let runs_commands = sealer.agent.kind != Kind::Completion;
-    let limits = sealer.limits.for_a_repository(bytes_on_tmpfs(package.values().map(files::content)), runs_commands);
+    let limits =
+        sealer.limits.for_a_repository(bytes_on_tmpfs(package.values().map(|file| &file.content)), runs_commands);
     package.extend(files::only_instruction(&instruction));
     let environment = sealer.image.map(|image| Environment { image: Some(image.into()), ..Environment::default() });
     let sealed = sealer.seal(cell, Task::ungraded(limits, environment, package))?;

@@ -3,6 +3,7 @@
 use std::ops::Bound::{Included, Unbounded};
 
 use crate::commands::seal::files::{self, Files};
+use crate::contract::{Entry, Mode};
 
 /// What building it would give.
 pub struct Copied {
@@ -75,12 +76,15 @@ fn under_tests(path: &str) -> Option<&str> {
     if path == "/tests" { Some("") } else { path.strip_prefix("/tests/") }
 }
 
-/// Returns whether the target is understood.
+/// Returns whether it is understood.
 fn copy(context: &Files, sources: &[&str], target: &str, tests: &mut Files) -> Result<bool, NotCopied> {
     let Some(inside) = under_tests(target) else { return Ok(false) };
     for source in sources {
         let source = source.trim_start_matches("./").trim_matches('/');
         if let Some(file) = context.get(source) {
+            if !matches!(file.mode, Mode::File | Mode::Executable) {
+                return Ok(false);
+            }
             let name = source.rsplit('/').next().unwrap_or(source);
             let is_into_directory = inside.is_empty() || inside.ends_with('/') || under(tests, inside).next().is_some();
             let path = if is_into_directory { join(inside, name) } else { inside.to_owned() };
@@ -98,7 +102,7 @@ fn copy(context: &Files, sources: &[&str], target: &str, tests: &mut Files) -> R
 }
 
 /// The files in a directory, by their path from there.
-fn under<'a>(all: &'a Files, directory: &str) -> impl Iterator<Item = (&'a str, &'a files::File)> {
+fn under<'a>(all: &'a Files, directory: &str) -> impl Iterator<Item = (&'a str, &'a Entry)> {
     let prefix = if matches!(directory, "" | ".") { String::new() } else { format!("{directory}/") };
     let from_prefix = all.range::<str, _>((Included(prefix.as_str()), Unbounded));
     from_prefix.map_while(move |(path, file)| Some((path.strip_prefix(&prefix)?, file)))
@@ -122,7 +126,7 @@ mod tests {
     use super::*;
 
     fn copied(instructions: &str) -> Result<Vec<String>, NotCopied> {
-        let context = ["test.sh", "data/a", "data/b/c"].map(|path| (path.to_owned(), files::file(Vec::new(), false)));
+        let context = ["test.sh", "data/a", "data/b/c"].map(|path| (path.to_owned(), Entry::plain("")));
         let copied = interpret(&format!("# A comment\nFROM base:1\n\n{instructions}"), &context.into())?;
         assert_eq!(copied.base_image, "base:1");
         Ok(copied.tests.into_keys().collect())

@@ -1,13 +1,14 @@
-//! A task's directory. A symlink in it is read only if it stays inside, since a task could point one at a secret.
+//! A task's directory. Nothing outside it is ever read, since a task could point a symlink at a secret.
 
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ignore::WalkBuilder;
 
 use crate::commands::seal::files::{self, Files};
-use crate::contract::{MAX_FILES, MAX_LINE_BYTES};
+use crate::contract::{Entry, MAX_FILES, MAX_LINE_BYTES, Mode};
 
 const IGNORE_FILE: &str = ".harborignore";
 
@@ -38,11 +39,10 @@ impl Folder {
     }
 
     /// Where `name` really is.
-    pub fn resolve(&self, name: impl AsRef<Path>) -> Result<PathBuf> {
-        let name = name.as_ref();
-        let resolved = self.root.join(name).canonicalize().with_context(|| name.display().to_string())?;
-        ensure!(resolved.starts_with(&self.root), "{} is a symlink that leaves the task", name.display());
-        ensure!(resolved.is_file() || resolved.is_dir(), "{} is a special file", name.display());
+    pub fn resolve(&self, name: &str) -> Result<PathBuf> {
+        let resolved = self.root.join(name).canonicalize().with_context(|| name.to_owned())?;
+        ensure!(resolved.starts_with(&self.root), "{name} is a symlink that leaves the task");
+        ensure!(resolved.is_file() || resolved.is_dir(), "{name} is a special file");
         Ok(resolved)
     }
 
@@ -51,32 +51,46 @@ impl Folder {
         files::read_text(&self.resolve(name)?).with_context(|| name.to_owned())
     }
 
-    /// The files under `name`, by their path from there.
+    /// The files under `name`, by their path from there. A symlink among them stays one, as in Harbor.
     pub fn read_files(&self, name: &str, selection: Selection) -> Result<Files> {
         ensure!(self.has(name), "it has no {name}/");
         let directory = self.resolve(name)?;
         let mut walk = WalkBuilder::new(&directory);
-        walk.standard_filters(false).follow_links(true);
+        walk.standard_filters(false);
         if selection == Selection::Uploaded {
             walk.add_custom_ignore_filename(IGNORE_FILE).filter_entry(|entry| entry.file_name() != IGNORE_FILE);
         }
         let mut files = Files::new();
         let mut bytes = 0;
-        for (count, entry) in walk.build().enumerate() {
+        for (count, found) in walk.build().skip(1).enumerate() {
+            let found = found?;
+            bytes += found.metadata()?.len();
             ensure!(count < MAX_FILES, "{name}/ has more than {MAX_FILES} entries");
-            let entry = entry?;
-            let resolved = self.resolve(entry.path().strip_prefix(&self.root)?)?;
-            let metadata = resolved.metadata()?;
-            if metadata.is_dir() {
-                continue;
-            }
-            bytes += metadata.len();
             ensure!(bytes < MAX_LINE_BYTES as u64, "{name}/ is over 256 MiB");
-            let path = entry.path().strip_prefix(&directory)?;
+            let path = found.path().strip_prefix(&directory)?;
             let path = path.to_str().with_context(|| format!("the name {name}/{} is not UTF-8", path.display()))?;
-            let content = std::fs::read(&resolved).with_context(|| format!("{name}/{path}"))?;
-            files.insert(path.to_owned(), files::file(content, metadata.mode() & 0o100 != 0));
+            if let Some(entry) = read_entry(found.path()).with_context(|| format!("{name}/{path}"))? {
+                files.insert(path.to_owned(), entry);
+            }
         }
         Ok(files)
     }
+}
+
+/// `None` for a directory that its files imply.
+fn read_entry(path: &Path) -> Result<Option<Entry>> {
+    let metadata = path.symlink_metadata()?;
+    if metadata.is_dir() {
+        let is_empty = path.read_dir()?.next().is_none();
+        return Ok(is_empty.then(|| Entry { mode: Mode::EmptyDirectory, content: Default::default() }));
+    }
+    if metadata.is_symlink() {
+        let target = path.read_link()?.into_os_string().into_vec();
+        return Ok(Some(Entry { mode: Mode::Symlink, content: target.into() }));
+    }
+    if !metadata.is_file() {
+        bail!("it is a special file");
+    }
+    let mode = if metadata.mode() & 0o100 != 0 { Mode::Executable } else { Mode::File };
+    Ok(Some(Entry { mode, content: std::fs::read(path)?.into() }))
 }

@@ -243,7 +243,7 @@ impl Reader<'_> {
 fn with_script(mut files: Files, directory: &str, script: &str) -> Result<Files> {
     let name = format!("{directory}/{script}");
     let Some(file) = files.get_mut(script) else { bail!("it has no {name}") };
-    check_line_ends(&name, files::content(file))?;
+    check_line_ends(&name, &file.content)?;
     files::make_executable(file);
     Ok(files)
 }
