@@ -24,15 +24,19 @@ use crate::contract::{AgentKind, Ref, Rejection, Request, Stop};
 use crate::evidence::AgentEnding;
 use crate::model::Route;
 
+/// The variables of the sandbox's programs. The request's own come last, so they win.
+pub fn env(request: &Request, session: &Session) -> Vec<(String, String)> {
+    let mut env = match request.agent.kind {
+        AgentKind::Command { .. } => profiles::Blanks::new(request, session).env(),
+        _ => Vec::new(),
+    };
+    env.extend(request.agent.env.clone());
+    env
+}
+
 impl Actor<'_> {
-    /// The variables of the sandbox's programs. The request's own come last, so they win.
     pub fn env(&self) -> Vec<(String, String)> {
-        let mut env = match self.request.agent.kind {
-            AgentKind::Command { .. } => profiles::Blanks::new(self.request, self.session).env(),
-            _ => Vec::new(),
-        };
-        env.extend(self.request.agent.env.clone());
-        env
+        env(self.request, self.session)
     }
 
     /// `Ok` when the agent has submitted.

@@ -91,3 +91,45 @@ fn a_newer_format_is_refused() {
     let finished = Bridge::offline().path("--output-dir", &out).feed("");
     assert!(finished.code == Some(2) && finished.stderr.contains("newer bridge"));
 }
+
+#[test]
+fn a_resume_mends_what_it_can_derive_and_names_the_rest() {
+    need!(docker::engine());
+    let (out, mock) = (tempfile::tempdir().unwrap(), Mock::always(answer("x")));
+    let bridge = || Bridge::new(&mock).path("--output-dir", &out);
+    let request = Request::new("a");
+    let line = bridge().one(&request);
+    let trial = out.path().join("a-a-w0");
+    let without_times = || {
+        let mut files = read_tree(&trial);
+        assert_eq!(read_json(trial.join("result.json"))["trial_name"], "a-a-w0");
+        files.remove("result.json");
+        files
+    };
+    let whole = without_times();
+
+    // What is emptied, and what is removed.
+    let cases: [(&[&str], &[&str]); 6] = [
+        (&["result.json", "artifacts/candidate.patch", "agent/trajectory.json", "../result.json"], &[]),
+        (&["../config.json"], &["artifacts/output"]),
+        (&[], &["cell.json"]),
+        (&["cell.json"], &[]),
+        (&["trial-result.json"], &[]),
+        (&[], &["trial-result.json", "result.json", "cell.json"]),
+    ];
+    for (emptied, removed) in cases {
+        for name in emptied.iter().chain(removed) {
+            std::fs::remove_file(trial.join(name)).unwrap();
+        }
+        write_files(&trial, emptied.iter().map(|name| (name, "")));
+        assert_eq!(bridge().one(&request).0, line.0, "{emptied:?} {removed:?}");
+        assert!(without_times() == whole, "{emptied:?} {removed:?}");
+        assert_eq!(read_json(out.path().join("result.json"))["n_total_trials"], 1);
+        assert!(read_json(out.path().join("config.json"))["job_name"].is_string());
+    }
+
+    std::fs::remove_file(trial.join("cell.json")).unwrap();
+    let refused = bridge().one(&request.clone().set("limits.pids", 65));
+    assert!(refused.ends("duplicate_cell").detail().contains("a-a-w0/cell.json is missing"));
+    assert_eq!(mock.count(), 1);
+}

@@ -1,9 +1,25 @@
 //! The `repository` agent's loop and tools, and the images that it runs in.
 
+mod assay;
+mod habits;
+mod window;
+
 use crate::support::*;
 
 fn tool(name: &str, arguments: Value) -> Reply {
     completion([call(name, arguments)])
+}
+
+fn says(words: &str) -> Reply {
+    completion([]).with("choices.0.message.content", words).with("choices.0.finish_reason", "stop")
+}
+
+fn bound(request: Request, image: &str) -> Request {
+    request.bound(docker::docker(&["image", "inspect", "--format", "{{.Id}}", image]).trim())
+}
+
+fn messages_of(call: &mock::Call) -> &[Value] {
+    call.body["messages"].as_array().unwrap()
 }
 
 #[test]
@@ -26,9 +42,11 @@ fn the_tools_work_and_mistakes_get_an_error_reply() {
         (read("a.txt", json!(0), Value::Null), "error: "),
         (read("nothing", Value::Null, Value::Null), "error: No such file"),
         (read("new", Value::Null, Value::Null), "error: not a regular file"),
-        (read("/workspace/a.txt", Value::Null, Value::Null), "error: the path is outside"),
-        (call("write_file", json!({"path": "../output", "content": ""})), "error: the path is outside"),
-        (call("write_file", json!({"path": "missing/../../x", "content": ""})), "error: the path is outside"),
+        (read("/workspace/a.txt", Value::Null, Value::Null), "exit=0\none\n"),
+        (call("read_file", json!({"path": "a.txt", "start_byte": 4})), "error: start_byte is past the end"),
+        (call("write_file", json!({"path": "/workspace/a.txt", "content": ""})), "error: /workspace is read-only"),
+        (call("write_file", json!({"path": "/x", "content": ""})), "error: Read-only file system"),
+        (call("write_file", json!({"path": "missing/../../x", "content": ""})), "error: No such file"),
         (
             call("run_command", json!({"command": "echo out; echo err >&2; pwd; echo $A; exit 3"})),
             "exit=3\nout\nerr\n/submission/worktree\nb\n",
@@ -79,39 +97,27 @@ fn the_tools_work_and_mistakes_get_an_error_reply() {
 #[test]
 fn following_the_pages_rebuilds_the_file() {
     let image = need!(docker::shell());
-    let text = (0..400).map(|number| format!("line {number} é\r\n")).collect::<String>() + "no newline";
+    let lines: String = (0..200).map(|number| format!("line {number} é\r\n")).collect();
+    let text = format!("{lines}{}\n{lines}{}", "aé".repeat(1500), "no newline ".repeat(200));
     let mock = Mock::new(|call| {
         let last = call.body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
-        match last.rsplit_once("next start_line=").map(|(_, next)| next.parse::<u32>().unwrap()) {
+        let number =
+            |name| last.rsplit_once(name).map(|(_, rest)| rest.split(']').next().unwrap().parse::<u32>().unwrap());
+        match number("next start_line=") {
             None if call.turn > 0 => submit(),
-            next => tool("read_file", json!({"path": "long", "start_line": next, "end_line": null})),
+            line => tool("read_file", json!({"path": "long", "start_line": line, "start_byte": number("start_byte=")})),
         }
     });
-    let request = Request::repository("a").file("workspace/long", &text).set("agent.max_tool_output_bytes", 1000);
+    let options = json!({"kind": "repository", "max_tool_output_bytes": 1000, "max_turns": 50});
+    let request = Request::new("a").file("workspace/long", &text).set("agent", options);
     let replies = Bridge::new(&mock).image(image).one(&request).tool_replies();
-    assert!(replies.len() > 5 && replies.iter().all(|reply| reply.len() <= 1000));
-    let pages =
-        replies.iter().map(|reply| reply.strip_prefix("exit=0\n").unwrap().split("[partial page").next().unwrap());
-    assert_eq!(pages.collect::<String>(), text);
-}
-
-#[test]
-fn old_turns_are_dropped_and_one_turns_replies_shrink() {
-    let image = need!(docker::shell());
-    let wide = completion((0..12).map(|_| call("run_command", json!({"command": "head -c 30000 /dev/zero"}))));
-    let mock = Mock::scripted([(
-        "a",
-        vec![run("seq 5000"), run("seq 5000"), run("seq 5000"), run("seq 5000"), wide, run("true")],
-    )]);
-    let line = Bridge::new(&mock).image(image).one(&Request::repository("a"));
-    assert_eq!(line.ends("candidate").tool_replies().len(), 17);
-    for call in mock.calls() {
-        let messages = call.body["messages"].as_array().unwrap();
-        assert!(call.body["messages"].to_string().len() <= 81_920);
-        assert!(messages[1]["content"] == "a" && messages.get(2).is_none_or(|message| message["role"] == "assistant"));
+    assert!(replies.len() > 10 && replies.iter().all(|reply| reply.len() <= 1000));
+    let mut pages = String::new();
+    for reply in &replies {
+        let page = reply.strip_prefix("exit=0\n").unwrap();
+        pages += page.split("[partial page").next().unwrap().split("\n[line cut").next().unwrap();
     }
-    let after_wide = mock.calls()[5].body["messages"].as_array().unwrap().clone();
-    assert!(after_wide.len() == 15 && after_wide[14]["content"].as_str().unwrap().contains("30000 bytes"));
+    assert_eq!(pages, text);
 }
 
 #[test]
@@ -123,16 +129,10 @@ fn a_limit_ends_the_trial_and_returns_the_work_so_far() {
         ("cost_limit", "agent.max_cost_usd", json!(0.5), run("true").with("usage.cost", 0.49)),
         ("request_limit", "agent.max_request_bytes", json!(6000), run("seq 2000")),
         ("conversation_limit", "agent.max_turns", json!(9), run(&format!(": {}", "x".repeat(90_000)))),
-        ("agent_deadline", "limits.timeout_s", json!(3), run("sleep 60")),
-        (
-            "no_tool_call",
-            "agent.max_turns",
-            json!(9),
-            completion([]).with("choices.0.message.content", json!([{"type": "text", "text": "Done."}])),
-        ),
+        ("agent_deadline", "limits.timeout_s", json!(10), run("sleep 60")),
         ("empty_reply", "agent.max_turns", json!(9), completion([])),
         ("output_token_limit", "agent.max_turns", json!(9), cut_off),
-        ("provider_error", "agent.max_turns", json!(9), Reply::error("503 Service Unavailable", "busy")),
+        ("provider_error", "agent.max_turns", json!(9), Reply::error("400 Bad Request", "Scripted.")),
     ];
     let mock = Mock::scripted(cases.iter().map(|case| (case.0, vec![run("echo two >> a.txt"), case.3.clone()])));
     let requests =
@@ -141,6 +141,11 @@ fn a_limit_ends_the_trial_and_returns_the_work_so_far() {
     for (name, ..) in cases {
         assert!(results[name].ends(name).artifact("stopped/candidate.patch").ends_with(" one\n+two\n"));
         assert_eq!(results[name]["usage"]["requests"], 2, "{name}");
+        let trajectory = results[name].json("trajectory.json");
+        let stopped = json!({"kind": "stopped", "turn": 2, "cause": name, "requests": 2});
+        assert_eq!(trajectory["events"].as_array().unwrap().last(), Some(&stopped));
+        assert_eq!(trajectory["turns"][0]["tool_calls"][0]["exit_code"], 0, "{name}");
+        assert_eq!(trajectory["actual_usage"]["cost_usd"], results[name]["usage"]["cost_usd"], "{name}");
     }
 }
 
@@ -247,17 +252,48 @@ fn a_python_project_is_sealed_fixed_and_replayed() {
 }
 
 #[test]
-fn file_tools_cannot_be_led_out_of_the_working_copy_or_blocked() {
+fn file_tools_cannot_be_led_to_the_guest_or_blocked() {
     let image = need!(docker::shell());
-    let traps = "ln -s /proc/self/fd/1 stream; ln -s /scratch out; ln -s /scratch/new dangling; mkfifo fifo; truncate -s 1T sparse";
-    let write = |path: &str| call("write_file", json!({"path": path, "content": "x"}));
+    let traps = "ln -s /proc/self/fd/1 stream; ln -s /proc/self own; ln -s /scratch/new dangling; mkfifo fifo; \
+        truncate -s 1T sparse";
+    let targets = ["stream", "own/mem", "/proc/1/comm", "/dev/stdout", "/.pier/guest", "dangling", "fifo"];
     let mut calls = vec![call("run_command", json!({"command": traps}))];
-    calls.extend(["stream", "out/file", "dangling", "fifo"].map(write));
-    calls.extend(["stream", "fifo", "sparse"].map(|path| call("read_file", json!({"path": path, "start_line": 2}))));
+    for path in targets {
+        calls.push(call("write_file", json!({"path": path, "content": "x"})));
+        calls.push(call("read_file", json!({"path": path})));
+    }
+    calls.push(call("read_file", json!({"path": "sparse", "start_line": 2})));
+    calls.push(call("read_file", json!({"path": "sparse", "start_byte": 1u64 << 39})));
     calls.push(call("replace_in_file", json!({"path": "sparse", "old": "a", "new": "b"})));
-    calls.push(call("run_command", json!({"command": "rm stream out dangling fifo sparse; ls -A /scratch"})));
-    let line =
-        Bridge::new(&Mock::scripted([("a", vec![completion(calls)])])).image(image).one(&Request::repository("a"));
+    calls.push(call("run_command", json!({"command": "rm stream own dangling fifo sparse; ls -A /scratch"})));
+    let mock = Mock::scripted([("a", vec![completion(calls)])]);
+    let line = Bridge::new(&mock).image(image).one(&Request::repository("a"));
     let replies = line.ends("candidate").tool_replies();
-    assert!(replies[1..9].iter().all(|reply| reply.starts_with("error: ")) && replies[9] == "exit=0\n", "{replies:?}");
+    let [_, refused @ .., listed] = &replies[..] else { panic!("{replies:?}") };
+    assert!(refused.iter().all(|reply| reply.starts_with("error: ")), "{replies:?}");
+    assert_eq!((refused.len(), listed.as_str()), (2 * targets.len() + 3, "exit=0\n"));
+}
+
+#[test]
+fn a_command_agent_that_dies_before_any_call_is_not_scored() {
+    let image = need!(docker::shell());
+    let mock = Mock::always(submit());
+    let requests = [("absent", "exec claude"), ("broken", "echo ImportError; exit 1")];
+    let requests = requests.map(|(subject, script)| Request::command(subject, script));
+    for line in Bridge::new(&mock).image(image).run(&requests).by_subject().values() {
+        assert_eq!(line["outcome"]["kind"], "infrastructure_failure", "{}", line["outcome"]);
+    }
+}
+
+/// The way in which docs/agents.md hands over the task.
+#[test]
+fn a_command_agent_that_reads_its_task_from_stdin_survives_pkill() {
+    let image = need!(docker::prebuilt("busybox"));
+    let agent = "#!/bin/sh\ntask=$(cat)\npkill -f \"${task#Stop the }\"\necho \"$task\" > a.txt\n";
+    let request = Request::command("a", "")
+        .file("instruction.md", "Stop the server")
+        .file("workspace/agent", agent)
+        .set("agent.argv", json!(["sh", "-c", "exec ./agent < \"$PIER_TASK_FILE\""]));
+    let line = Bridge::offline().image(&image).one(&request);
+    assert_eq!(line.ends("candidate").artifact("candidate_files/a.txt"), "Stop the server\n");
 }
