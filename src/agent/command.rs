@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::actor::{Actor, Notes};
-use super::profiles::{Blanks, PROFILES, Step};
+use super::profiles::{Blanks, PROFILES, PostRunStep};
 use super::session::Session;
 use crate::contract::CandidateCause::NonzeroExit;
 use crate::contract::{OurFailure, SafePath, Stop};
@@ -93,13 +93,13 @@ pub async fn collect_logs(actor: &Actor<'_>) {
     let _ = sandbox.ask(Halt).await;
     for step in PROFILES.iter().filter_map(|profile| profile.afterwards.as_ref()) {
         match *step {
-            Step::CopyNewest { directory, prefix, suffixes, to } => {
+            PostRunStep::CopyNewest { directory, prefix, suffixes, to } => {
                 let suffixes = suffixes.iter().map(|suffix| suffix.to_string()).collect();
                 let to = blanks.fill(to);
                 let _ =
                     sandbox.ask(CopyNewest { directory: directory.into(), prefix: prefix.into(), suffixes, to }).await;
             }
-            Step::Run(script) => {
+            PostRunStep::Run(script) => {
                 let _ = sandbox.ask(Run::new(Program::Script(blanks.fill(script)), POST_RUN_TIMEOUT, 0)).await;
             }
         }

@@ -21,7 +21,7 @@ const TOOL: &str = "submit_output";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Arguments {
+struct SubmittedSource {
     source: String,
 }
 
@@ -50,7 +50,7 @@ fn source_in(message: &Message) -> Result<String, Stop> {
     match &message.tool_calls[..] {
         [] => Err(turn::without_a_call(message)),
         [call] if call.name == TOOL => match parse_arguments(&call.arguments) {
-            Ok(Arguments { source }) => Ok(source),
+            Ok(SubmittedSource { source }) => Ok(source),
             Err(_) => Err(GaveUp::InvalidToolCall.into()),
         },
         _ => Err(GaveUp::InvalidToolCall.into()),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::prompt;
-use super::reply::Reply;
+use super::reply::FullReply;
 use crate::chat::{Message, ToolCall};
 use crate::contract::{GaveUp, RepositoryOptions, Stop};
 use crate::evidence::ToolReply;
@@ -19,7 +19,7 @@ pub struct Conversation<'a> {
     pinned: Vec<Encoded>,
     /// Tells the model what was dropped.
     notice: Option<Encoded>,
-    entries: VecDeque<Entry>,
+    entries: VecDeque<Kept>,
     /// Of the turns among `entries`.
     bytes: usize,
     /// What the other messages leave of `max_conversation_bytes`.
@@ -30,7 +30,7 @@ pub struct Conversation<'a> {
     max_reply_bytes: usize,
 }
 
-enum Entry {
+enum Kept {
     /// An assistant message with what answered it.
     Turn {
         messages: Vec<Encoded>,
@@ -71,15 +71,15 @@ impl<'a> Conversation<'a> {
         let mut messages: Vec<_> = self.pinned.iter().chain(&self.notice).collect();
         for entry in &self.entries {
             match entry {
-                Entry::Turn { messages: own, .. } => messages.extend(own),
-                Entry::FollowUp(message) => messages.push(message),
+                Kept::Turn { messages: own, .. } => messages.extend(own),
+                Kept::FollowUp(message) => messages.push(message),
             }
         }
         messages
     }
 
     /// Records the replies as the model will see them. They share the largest limit with which the turn fits.
-    pub fn add_replies(&mut self, said: &Message, replies: &[Reply]) -> Result<(), Stop> {
+    pub fn add_replies(&mut self, said: &Message, replies: &[FullReply]) -> Result<(), Stop> {
         let mut messages = vec![self.model.encode(said)];
         let room = self.room.saturating_sub(messages[0].size());
         let render = |limit| self.render(&said.tool_calls, replies, limit);
@@ -105,7 +105,7 @@ impl<'a> Conversation<'a> {
 
     pub fn add_follow_up(&mut self, text: &str) {
         let follow_up = self.say(Message::user(text));
-        self.entries.push_back(Entry::FollowUp(follow_up));
+        self.entries.push_back(Kept::FollowUp(follow_up));
     }
 
     /// After the provider has refused the conversation as too long. Returns whether it is worth asking again.
@@ -126,7 +126,7 @@ impl<'a> Conversation<'a> {
         encoded
     }
 
-    fn render(&self, calls: &[ToolCall], replies: &[Reply], limit: usize) -> Vec<(ToolReply, Encoded)> {
+    fn render(&self, calls: &[ToolCall], replies: &[FullReply], limit: usize) -> Vec<(ToolReply, Encoded)> {
         let mut rendered = Vec::new();
         for (call, reply) in calls.iter().zip(replies) {
             let reply = reply.render(limit);
@@ -141,7 +141,7 @@ impl<'a> Conversation<'a> {
         if bytes > self.room {
             return Err(GaveUp::ConversationLimit.into());
         }
-        self.entries.push_back(Entry::Turn { messages, bytes });
+        self.entries.push_back(Kept::Turn { messages, bytes });
         self.bytes += bytes;
         if self.bytes > self.room {
             self.drop_down_to(if self.drops_in_bulk { self.room / 2 } else { self.room });
@@ -151,8 +151,8 @@ impl<'a> Conversation<'a> {
 
     fn turn_sizes(&self) -> impl Iterator<Item = usize> {
         self.entries.iter().filter_map(|entry| match entry {
-            Entry::Turn { bytes, .. } => Some(*bytes),
-            Entry::FollowUp(_) => None,
+            Kept::Turn { bytes, .. } => Some(*bytes),
+            Kept::FollowUp(_) => None,
         })
     }
 
@@ -161,8 +161,8 @@ impl<'a> Conversation<'a> {
         let dropped_then = self.dropped + count;
         while self.dropped < dropped_then {
             match self.entries.pop_front().expect("the turns were counted") {
-                Entry::FollowUp(message) => self.pinned.push(message),
-                Entry::Turn { bytes, .. } => {
+                Kept::FollowUp(message) => self.pinned.push(message),
+                Kept::Turn { bytes, .. } => {
                     self.bytes -= bytes;
                     self.dropped += 1;
                 }
@@ -174,7 +174,7 @@ impl<'a> Conversation<'a> {
         }
         // Thinking is signed together with all that came before it.
         for entry in &mut self.entries {
-            if let Entry::Turn { messages, .. } = entry {
+            if let Kept::Turn { messages, .. } = entry {
                 messages[0].forget_thinking();
             }
         }

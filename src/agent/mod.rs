@@ -22,6 +22,7 @@ pub use session::Session;
 use crate::contract::RejectionCause::PackageTooLarge;
 use crate::contract::{AgentKind, Ref, Rejection, Request, Stop};
 use crate::evidence::AgentEnding;
+use crate::frames::Halt;
 use crate::model::Route;
 
 /// The variables of the sandbox's programs. The request's own come last, so they win.
@@ -59,8 +60,9 @@ impl Actor<'_> {
     /// What has to happen after the agent, however that ended, and before its work is read or graded.
     pub async fn wrap_up(&self) {
         let kind = &self.request.agent.kind;
-        // Only the provider can use up the time of the `completion` agent.
-        if self.clock.left().is_zero() && !matches!(kind, AgentKind::Completion { .. }) {
+        // The time of the `completion` agent is all the provider's, and a sandbox that hangs uses up anyone's.
+        let is_out_of_time = self.clock.left().is_zero() && !matches!(kind, AgentKind::Completion { .. });
+        if is_out_of_time && self.sandbox.demand(Halt).await.is_ok() {
             self.model.record.agent_ended(AgentEnding::TimedOut);
         }
         // The store reports a failure, and this trial has been paid for.
@@ -120,7 +122,7 @@ pub fn name(request: &Request) -> &str {
     match &request.agent.kind {
         AgentKind::Completion { .. } => "completion",
         AgentKind::Repository(_) => "repository",
-        AgentKind::Command { argv } => agent_name(&argv[0]),
+        AgentKind::Command { argv } => profiles::name_in(argv),
         AgentKind::Oracle => "oracle",
         AgentKind::Nop => "nop",
     }

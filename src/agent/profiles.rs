@@ -13,12 +13,12 @@ pub struct Profile {
     name: &'static str,
     env: &'static [(&'static str, &'static str)],
     pub files: &'static [(&'static str, &'static str)],
-    pub afterwards: Option<Step>,
+    pub afterwards: Option<PostRunStep>,
     /// Part of the path of the agent's own record of a session. It tells that the agent ran, whatever started it.
     trace: &'static str,
 }
 
-pub enum Step {
+pub enum PostRunStep {
     /// Under `~/<directory>`.
     CopyNewest { directory: &'static str, prefix: &'static str, suffixes: &'static [&'static str], to: &'static str },
     /// A shell script.
@@ -85,7 +85,7 @@ pub const PROFILES: [Profile; 5] = [
         // Its databases and the skills that it unpacks are no logs, and would add 2 MB to every result.
         env: &[("CODEX_HOME", "{session}"), ("CODEX_SQLITE_HOME", "/scratch/.codex")],
         files: &[("{session}/config.toml", CODEX_CONFIG)],
-        afterwards: Some(Step::Run("test -d {session}/skills/.system && rm -r {session}/skills/.system")),
+        afterwards: Some(PostRunStep::Run("test -d {session}/skills/.system && rm -r {session}/skills/.system")),
         trace: "/rollout-",
     },
     Profile {
@@ -93,7 +93,7 @@ pub const PROFILES: [Profile; 5] = [
         name: "gemini-cli",
         env: &[],
         files: &[],
-        afterwards: Some(Step::CopyNewest {
+        afterwards: Some(PostRunStep::CopyNewest {
             directory: ".gemini/tmp",
             prefix: "session-",
             suffixes: &[".json", ".jsonl"],
@@ -110,7 +110,7 @@ pub const PROFILES: [Profile; 5] = [
             ("CUSTOM_BASE_URL", "{relay}/v1"),
         ],
         files: &[],
-        afterwards: Some(Step::Run(
+        afterwards: Some(PostRunStep::Run(
             r#"test -d "${HERMES_HOME:-$HOME/.hermes}" && hermes sessions export {session}/hermes-session.jsonl"#,
         )),
         trace: "/hermes-session.jsonl",
@@ -120,6 +120,18 @@ pub const PROFILES: [Profile; 5] = [
 pub fn agent_name(program: &str) -> &str {
     let binary = program.rsplit('/').next().unwrap_or(program);
     PROFILES.iter().find(|profile| profile.binary == binary).map_or(binary, |profile| profile.name)
+}
+
+/// A known agent keeps its name when a shell only hands it the task, as in `sh -c 'exec claude < task'`.
+pub fn name_in(argv: &[String]) -> &str {
+    let started = match argv {
+        [shell, option, script, ..] if ["sh", "bash"].contains(&agent_name(shell)) && option == "-c" => {
+            script.strip_prefix("exec ").and_then(|rest| rest.split_whitespace().next())
+        }
+        _ => None,
+    };
+    let known = started.map(agent_name).filter(|name| PROFILES.iter().any(|profile| profile.name == *name));
+    known.unwrap_or_else(|| agent_name(&argv[0]))
 }
 
 /// The agents that left their own record among these log files.
@@ -161,6 +173,20 @@ impl<'a> Blanks<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_agent_is_named_after_its_program() {
+        let cases: [(&[&str], &str); 5] = [
+            (&["/opt/bin/mini", "--yolo"], "mini-swe-agent"),
+            (&["own-agent"], "own-agent"),
+            (&["/bin/sh", "-c", "exec claude -p < task"], "claude-code"),
+            (&["sh", "-c", "exec own-agent"], "sh"),
+            (&["bash", "-c", "echo claude"], "bash"),
+        ];
+        for (argv, name) in cases {
+            assert_eq!(name_in(&argv.iter().map(|word| word.to_string()).collect::<Vec<_>>()), name);
+        }
+    }
 
     #[test]
     fn a_models_name_stays_text() {

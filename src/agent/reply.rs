@@ -10,15 +10,17 @@ use crate::frames::cut::{Excerpt, ends};
 const NOTE_BYTES: usize = 112;
 /// An error can quote what the model sent.
 const MAX_ERROR_CHARS: usize = 500;
+/// Errors are not cut to fit, and none is longer.
+const UNCUT_BYTES: usize = 4096;
 const ERROR: &str = "error: ";
 
-pub struct Reply {
+pub struct FullReply {
     /// The first line, and any notes after it.
     heading: String,
-    body: Body,
+    body: Payload,
 }
 
-enum Body {
+enum Payload {
     None,
     /// `tail` is empty if `head` is all of it.
     Output {
@@ -39,9 +41,9 @@ pub struct Position {
     pub byte: Option<u64>,
 }
 
-impl Reply {
+impl FullReply {
     pub fn plain(text: impl Into<String>) -> Self {
-        Self { heading: text.into(), body: Body::None }
+        Self { heading: text.into(), body: Payload::None }
     }
 
     pub fn error(message: impl std::fmt::Display) -> Self {
@@ -59,22 +61,22 @@ impl Reply {
     }
 
     pub fn recorded(reply: ToolReply) -> Self {
-        Self { heading: String::new(), body: Body::Recorded(reply) }
+        Self { heading: String::new(), body: Payload::Recorded(reply) }
     }
 
     pub fn with_output(self, output: &Excerpt) -> Self {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let body = if output.dropped() == 0 {
             let whole = [&output.head[..], &output.tail].concat();
-            Body::Output { head: text(&whole), tail: String::new(), total: output.total }
+            Payload::Output { head: text(&whole), tail: String::new(), total: output.total }
         } else {
-            Body::Output { head: text(&output.head), tail: text(&output.tail), total: output.total }
+            Payload::Output { head: text(&output.head), tail: text(&output.tail), total: output.total }
         };
         Self { body, ..self }
     }
 
     pub fn with_page(self, page: Page, start: Position) -> Self {
-        Self { body: Body::Page(page, start), ..self }
+        Self { body: Payload::Page(page, start), ..self }
     }
 
     pub fn mention(&mut self, note: &str) {
@@ -84,7 +86,7 @@ impl Reply {
     /// The first line, which says how the call ended.
     pub fn status(&self) -> &str {
         let text = match &self.body {
-            Body::Recorded(reply) => &reply.text,
+            Payload::Recorded(reply) => &reply.text,
             _ => &self.heading,
         };
         text.lines().next().unwrap_or_default()
@@ -101,14 +103,14 @@ impl Reply {
         let whole = |body: &str| ToolReply { text: [&self.heading, body].concat(), truncated: false };
         let cut = |body: String| ToolReply { truncated: true, ..whole(&body) };
         match &self.body {
-            Body::None => whole(""),
-            Body::Output { head, tail, .. } if tail.is_empty() && head.len() <= room => whole(head),
-            Body::Output { head, tail, total } => {
+            Payload::None => whole(""),
+            Payload::Output { head, tail, .. } if tail.is_empty() && head.len() <= room => whole(head),
+            Payload::Output { head, tail, total } => {
                 let tail = if tail.is_empty() { head } else { tail };
                 let (start, end) = ends(head, tail, room_when_cut / 2);
                 cut(format!("{start}\n[cut here; the whole output had {total} bytes]\n{end}"))
             }
-            Body::Page(page, start) => {
+            Payload::Page(page, start) => {
                 let text = String::from_utf8_lossy(&page.bytes);
                 if !page.cut && text.len() <= room {
                     return whole(&text);
@@ -116,10 +118,10 @@ impl Reply {
                 cut(partial_page(page, *start, room_when_cut))
             }
             // It fitted before, unless it is from a turn that was interrupted.
-            Body::Recorded(ToolReply { text, truncated }) if text.len() <= room.max(MAX_ERROR_CHARS * 4) => {
+            Payload::Recorded(ToolReply { text, truncated }) if text.len() <= room.max(UNCUT_BYTES) => {
                 ToolReply { text: text.clone(), truncated: *truncated }
             }
-            Body::Recorded(ToolReply { text, .. }) => {
+            Payload::Recorded(ToolReply { text, .. }) => {
                 let (start, end) = ends(text, text, room_when_cut / 2);
                 cut(format!("{start}\n[cut here]\n{end}"))
             }
@@ -164,9 +166,9 @@ fn fitting_start(bytes: &[u8], mut room: usize) -> &[u8] {
 mod tests {
     use super::*;
 
-    fn page(bytes: &[u8], byte: Option<u64>) -> Reply {
+    fn page(bytes: &[u8], byte: Option<u64>) -> FullReply {
         let page = Page { bytes: bytes.to_vec().into(), cut: false, file_bytes: bytes.len() as u64 };
-        Reply::exit(0).with_page(page, Position { line: 5, byte })
+        FullReply::exit(0).with_page(page, Position { line: 5, byte })
     }
 
     #[test]
@@ -192,7 +194,7 @@ mod tests {
         let mut output = Excerpt::default();
         output.push(format!("start{}end", "é".repeat(5000)).as_bytes(), 1000);
         for limit in [200, 201, 1000, 2000] {
-            let ToolReply { text, truncated } = Reply::exit(1).with_output(&output).render(limit);
+            let ToolReply { text, truncated } = FullReply::exit(1).with_output(&output).render(limit);
             assert!(text.starts_with("exit=1\nstart") && text.ends_with("end") && text.contains("10008 bytes"));
             assert!(truncated && text.len() <= limit, "{limit}");
         }

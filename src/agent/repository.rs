@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 
 use super::actor::{Actor, Notes};
 use super::conversation::{Conversation, pinned_bytes};
-use super::reply::Reply;
-use super::tools::{Action, Intent, Submission, Tools};
+use super::reply::FullReply;
+use super::tools::{Action, Intent, SubmitArguments, Tools};
 use super::{prompt, turn};
 use crate::chat::{Message, Tool, ToolCall, ToolChoice};
 use crate::contract::RejectionCause::PackageTooLarge;
-use crate::contract::{GaveUp, Rejection, RepositoryOptions, Request, Stop, ToolUse};
+use crate::contract::{GaveUp, Rejection, RepositoryOptions, Request, Stop, ToolChoiceOption};
 use crate::evidence::{Event, Record, ToolReply};
 use crate::model::{Encoded, Prompt, Route, Turn};
 
@@ -99,7 +99,7 @@ impl Loop<'_> {
             self.conversation.add_words(message, Some(prompt::REMINDER))?;
             return Ok(Flow::GoOn);
         }
-        self.submit(Submission::from_iter([("summary".into(), json!(words))]));
+        self.submit(SubmitArguments::from_iter([("summary".into(), json!(words))]));
         if self.follow_ups.is_empty() {
             return Ok(Flow::Done);
         }
@@ -112,7 +112,7 @@ impl Loop<'_> {
         let Actor { request, model, .. } = *self.actor;
         let calls = &turn.message.tool_calls;
         let limit = self.tools.options.max_tool_output_bytes;
-        let mut pending = Pending { record: &model.record, calls, replies: Vec::new(), limit };
+        let mut unseen = UnseenReplies { record: &model.record, calls, replies: Vec::new(), limit };
         let insists = self.warning == Warning::Unreturnable && calls.len() == 1;
         let is_final = insists || turn.number >= request.agent.calls.max_turns;
         let mut has_submitted = false;
@@ -120,7 +120,7 @@ impl Loop<'_> {
 
         for (index, call) in calls.iter().enumerate() {
             log::debug!("{}: {} {:.200}", request.cell, call.name, call.arguments);
-            let earlier = self.earlier_replies.pop_front().map(Reply::recorded);
+            let earlier = self.earlier_replies.pop_front().map(FullReply::recorded);
             let reply = match (self.tools.parse(call, index + 1 == calls.len()), earlier) {
                 (Ok(Intent::Act(action)), Some(earlier)) => self.act_again(action, earlier).await?,
                 (Ok(Intent::Act(action)), None) => self.act(action).await?,
@@ -132,15 +132,15 @@ impl Loop<'_> {
                             return Ok(Flow::Done);
                         }
                         has_submitted = true;
-                        Reply::plain("exit=0\nsubmission recorded")
+                        FullReply::plain("exit=0\nsubmission recorded")
                     }
                 },
-                (Err(mistake), earlier) => earlier.unwrap_or_else(|| Reply::error(mistake)),
+                (Err(mistake), earlier) => earlier.unwrap_or_else(|| FullReply::error(mistake)),
             };
-            pending.replies.push(reply);
+            unseen.replies.push(reply);
         }
 
-        self.conversation.add_replies(&turn.message, &std::mem::take(&mut pending.replies))?;
+        self.conversation.add_replies(&turn.message, &std::mem::take(&mut unseen.replies))?;
         // The model only learns of an OOM kill if it gets to read the reply.
         self.notes.oom_kills_known = self.oom_kills_mentioned;
         if has_submitted {
@@ -149,7 +149,7 @@ impl Loop<'_> {
         Ok(Flow::GoOn)
     }
 
-    async fn act(&mut self, action: Action) -> Result<Reply, Stop> {
+    async fn act(&mut self, action: Action) -> Result<FullReply, Stop> {
         let sandbox = self.actor.sandbox;
         let mut reply = self.tools.run(action, sandbox).await?;
         let kills = sandbox.oom_kills().saturating_sub(self.oom_kills_mentioned);
@@ -163,7 +163,7 @@ impl Loop<'_> {
     }
 
     /// Brings the sandbox to where the earlier attempt had it.
-    async fn act_again(&mut self, action: Action, earlier: Reply) -> Result<Reply, Stop> {
+    async fn act_again(&mut self, action: Action, earlier: FullReply) -> Result<FullReply, Stop> {
         if !action.left_a_trace(&earlier) {
             return Ok(earlier);
         }
@@ -177,7 +177,7 @@ impl Loop<'_> {
     }
 
     /// The reply to a submission that could not be returned, unless the model will not or cannot mend it any more.
-    async fn refuse(&mut self, earlier: Option<Reply>, is_final: bool) -> Result<Option<Reply>, Stop> {
+    async fn refuse(&mut self, earlier: Option<FullReply>, is_final: bool) -> Result<Option<FullReply>, Stop> {
         let refusal = match earlier {
             Some(earlier) => earlier.is_error().then_some(earlier),
             None if self.tools.forgives && !is_final => self.check_working_copy().await?,
@@ -189,17 +189,17 @@ impl Loop<'_> {
         Ok(refusal)
     }
 
-    async fn check_working_copy(&self) -> Result<Option<Reply>, Stop> {
+    async fn check_working_copy(&self) -> Result<Option<FullReply>, Stop> {
         let Actor { request, sandbox, clock, .. } = *self.actor;
         let _stopped = clock.hold();
         let Some(why) = None::<String> else { return Ok(None) };
         let advice = "Mend that and submit again. Submitting it unchanged fails the task.";
-        Ok(Some(Reply::long_error(&format!(
+        Ok(Some(FullReply::long_error(&format!(
             "not submitted, since the working copy cannot be returned: {why}\n{advice}"
         ))))
     }
 
-    fn submit(&mut self, submission: Submission) {
+    fn submit(&mut self, submission: SubmitArguments) {
         self.notes.summary = submission["summary"].as_str().map(str::to_owned);
         self.actor.model.record.event(Event::SUBMITTED, submission.into());
     }
@@ -213,14 +213,14 @@ impl Loop<'_> {
 }
 
 /// A turn's replies so far. If the trial ends before the model gets them, they are recorded all the same.
-struct Pending<'a> {
+struct UnseenReplies<'a> {
     record: &'a Record,
     calls: &'a [ToolCall],
-    replies: Vec<Reply>,
+    replies: Vec<FullReply>,
     limit: usize,
 }
 
-impl Drop for Pending<'_> {
+impl Drop for UnseenReplies<'_> {
     fn drop(&mut self) {
         for (call, reply) in self.calls.iter().zip(&self.replies) {
             self.record.tool_reply(&call.id, reply.render(self.limit));
@@ -235,8 +235,8 @@ fn prompt<'a>(
     tools: &'a [Tool],
 ) -> Prompt<'a> {
     let tool_choice = match options.dialogue.tool_choice {
-        Some(ToolUse::Required) => ToolChoice::Required,
-        Some(ToolUse::Auto) | None => ToolChoice::Auto,
+        Some(ToolChoiceOption::Required) => ToolChoice::Required,
+        Some(ToolChoiceOption::Auto) | None => ToolChoice::Auto,
     };
     let reasoning_effort = request.agent.reasoning_effort.as_deref();
     Prompt { messages, tools, tool_choice, temperature: options.temperature, reasoning_effort, is_one_of_many: true }

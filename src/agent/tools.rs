@@ -6,15 +6,14 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::reply::{Position, Reply};
+use super::reply::{FullReply, Position};
 use super::turn::{function, parse_arguments};
 use crate::chat::{Tool, ToolCall};
 use crate::contract::{RepositoryOptions, SubmitField};
 use crate::frames::{self, Program, Ran, Target};
 use crate::sandbox::{Loss, Sandbox};
 
-/// The arguments of `submit_output`.
-pub type Submission = Map<String, Value>;
+pub type SubmitArguments = Map<String, Value>;
 
 #[derive(Clone, Copy)]
 pub struct Tools<'a> {
@@ -25,7 +24,7 @@ pub struct Tools<'a> {
 
 pub enum Intent {
     Act(Action),
-    Submit(Submission),
+    Submit(SubmitArguments),
 }
 
 pub enum Action {
@@ -132,7 +131,7 @@ impl Tools<'_> {
         }
     }
 
-    pub async fn run(self, action: Action, sandbox: &Sandbox) -> Result<Reply, Loss> {
+    pub async fn run(self, action: Action, sandbox: &Sandbox) -> Result<FullReply, Loss> {
         let keep = self.options.max_tool_output_bytes;
         let target = |path| Target { path, anywhere: self.forgives };
         let reply = match action {
@@ -142,14 +141,14 @@ impl Tools<'_> {
                 let end_line = end_line.unwrap_or(u64::MAX);
                 let page = sandbox.ask(frames::Read { target: target(path), start_line, start_byte, end_line, keep });
                 let start = Position { line: start_line, byte: self.forgives.then_some(start_byte) };
-                page.await?.map(|page| Reply::exit(0).with_page(page, start))
+                page.await?.map(|page| FullReply::exit(0).with_page(page, start))
             }
             Action::Write(WriteFile { path, content }) => {
-                sandbox.ask(frames::Write { target: target(path), content }).await?.map(|()| Reply::exit(0))
+                sandbox.ask(frames::Write { target: target(path), content }).await?.map(|()| FullReply::exit(0))
             }
             Action::Replace(ReplaceInFile { path, old, new }) => {
                 let replace = frames::Replace { target: target(path), old, new, adapts_line_ends: self.forgives };
-                sandbox.ask(replace).await?.map(|()| Reply::exit(0))
+                sandbox.ask(replace).await?.map(|()| FullReply::exit(0))
             }
             Action::Run(RunCommand { command }) => {
                 let timeout = Duration::from_secs_f64(self.options.command_timeout_s);
@@ -157,7 +156,7 @@ impl Tools<'_> {
                 sandbox.ask(run).await?.map(|ran| describe(&ran, timeout))
             }
         };
-        Ok(reply.unwrap_or_else(Reply::error))
+        Ok(reply.unwrap_or_else(FullReply::error))
     }
 }
 
@@ -178,7 +177,7 @@ impl Action {
     }
 
     /// Whether it may have changed the sandbox, given the reply that it got.
-    pub fn left_a_trace(&self, reply: &Reply) -> bool {
+    pub fn left_a_trace(&self, reply: &FullReply) -> bool {
         match self {
             Self::Read(_) => false,
             Self::Write(_) | Self::Replace(_) => !reply.is_error(),
@@ -210,8 +209,8 @@ fn tidy_number(value: &mut Value) {
     }
 }
 
-fn parse_submission(arguments: &str, fields: &BTreeMap<String, SubmitField>) -> Result<Submission, String> {
-    let submission: Submission = parse_arguments(arguments)?;
+fn parse_submission(arguments: &str, fields: &BTreeMap<String, SubmitField>) -> Result<SubmitArguments, String> {
+    let submission: SubmitArguments = parse_arguments(arguments)?;
     let invalid = |what: String| Err(format!("invalid arguments: {what}"));
     if let Some(unknown) = submission.keys().find(|name| *name != "summary" && !fields.contains_key(*name)) {
         return invalid(format!("unknown field `{unknown}`"));
@@ -227,9 +226,10 @@ fn parse_submission(arguments: &str, fields: &BTreeMap<String, SubmitField>) -> 
     Ok(submission)
 }
 
-fn describe(ran: &Ran, timeout: Duration) -> Reply {
-    let timed_out = || Reply::error(format!("the command timed out after {} s and was killed", timeout.as_secs_f64()));
-    let mut reply = ran.exit.map_or_else(timed_out, Reply::exit).with_output(&ran.output);
+fn describe(ran: &Ran, timeout: Duration) -> FullReply {
+    let timed_out =
+        || FullReply::error(format!("the command timed out after {} s and was killed", timeout.as_secs_f64()));
+    let mut reply = ran.exit.map_or_else(timed_out, FullReply::exit).with_output(&ran.output);
     if ran.evicted_jobs {
         reply.mention("background jobs had used up the process limit, and were killed");
     }

@@ -189,3 +189,65 @@ fn a_verdict_that_the_user_removes_is_drawn_anew() {
     let line = bridge().one(&Request::new("a"));
     assert_eq!((line.artifact("output"), marks(&line)), ("answer 1", [false, false]));
 }
+
+#[cfg(target_arch = "x86_64")]
+mod first_release {
+    use super::*;
+
+    /// A copy of `fixtures/formats/1`, whose `limited` trial had made one edit when a 429 ended it.
+    fn stored() -> tempfile::TempDir {
+        let files = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
+        docker::try_docker(&["load"], &files["repository/image.tar"]).unwrap();
+        let copy = tempfile::tempdir().unwrap();
+        write_files(copy.path(), &files);
+        copy
+    }
+
+    /// Sends the subject's stored line, with the mock as its route if there is one.
+    fn resume(root: &Path, subject: &str, mock: Option<&Mock>) -> Line {
+        let read = |name| {
+            let text = std::fs::read_to_string(root.join(name)).unwrap();
+            mock.map_or(text.clone(), |mock| text.replace("http://127.0.0.1:18080/v1", &mock.endpoint))
+        };
+        write_files(root, [("own.toml", read("routes.toml"))]);
+        let requests = read("repository/requests.jsonl");
+        let request = requests.lines().find(|line| line.contains(&format!("{subject}:a:w0"))).unwrap();
+        // Without a mock, nothing may be sent.
+        let cap = if mock.is_some() { "1" } else { "0.000001" };
+        let bridge = Bridge::offline().path("--routes", root.join("own.toml")).args(["--max-cost", cap]);
+        let bridge = bridge.env("OPENROUTER_API_KEY", KEY).image("pier-test-format:1");
+        bridge.path("--output-dir", root.join("repository/out")).feed(request).lines.remove(0)
+    }
+
+    #[test]
+    fn a_trial_that_failed_goes_on_and_a_lost_fingerprint_is_derived() {
+        need!(docker::engine());
+        let copy = stored();
+        let line = resume(copy.path(), "limited", None);
+        assert!(line.ends("run_budget").artifact("stopped/candidate.patch").contains("b.txt"));
+        assert_eq!(marks(&line), [true, false]);
+
+        for subject in ["edit", "bound", "talk", "command"] {
+            let cell = copy.path().join(format!("repository/out/{subject}-a-w0/cell.json"));
+            let before = std::fs::read(&cell).unwrap();
+            std::fs::remove_file(&cell).unwrap();
+            assert!(resume(copy.path(), subject, None)["outcome"]["kind"].as_str().unwrap().starts_with("candidate"));
+            assert_eq!(std::fs::read(&cell).unwrap(), before, "{subject}");
+        }
+    }
+
+    #[test]
+    fn a_trial_that_was_killed_goes_on_with_its_own_prompt() {
+        need!(docker::engine());
+        let copy = stored();
+        let trial = copy.path().join("repository/out/limited-a-w0");
+        for name in ["trial-result.json", "cell.json", "attempts/1/trial-result.json"] {
+            std::fs::remove_file(trial.join(name)).unwrap();
+        }
+        let mock = Mock::always(submit().with("model", "m").with("provider", "P"));
+        let line = resume(copy.path(), "limited", Some(&mock));
+        assert_eq!(line.ends("candidate").artifact("candidate_files/b.txt"), "new\n");
+        assert_eq!((marks(&line), mock.count()), ([true, false], 1));
+        assert!(mock.calls()[0].body["messages"][0]["content"].as_str().unwrap().contains("no new binary file"));
+    }
+}

@@ -16,7 +16,7 @@ const MAX_PREFIX_MESSAGES: usize = 1000;
 #[derive(Default, Serialize)]
 pub struct Dialogue {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub tool_choice: Option<ToolUse>,
+    pub tool_choice: Option<ToolChoiceOption>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub message_prefix: Vec<PrefixMessage>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -28,7 +28,7 @@ pub struct Dialogue {
 /// Whether the provider is asked to make the model call a tool.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum ToolUse {
+pub enum ToolChoiceOption {
     Auto,
     Required,
 }

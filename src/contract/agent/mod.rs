@@ -54,7 +54,7 @@ pub struct AgentOptions {
     /// `repository` only.
     pub temperature: Option<f64>,
     /// `repository` only.
-    pub tool_choice: Option<ToolUse>,
+    pub tool_choice: Option<ToolChoiceOption>,
     /// `repository` only: messages that follow the task, and are never dropped.
     pub message_prefix: Option<Vec<PrefixMessage>>,
     /// `repository` only: parameters of `submit_output` beside `summary`.

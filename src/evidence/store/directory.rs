@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::disk::{length, off_thread, read_json, write_atomically, write_copy};
-use super::journal::{Cell, Entry, Journal};
-use super::trial::{Earlier, SUMMARY, Stored, TrialDirectory};
+use super::journal::{Cell, Journal, JournalLine};
+use super::trial::{Earlier, Holding, SUMMARY, TrialDirectory};
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
 use crate::contract::{CellId, Ref, Rejection, Request, TrialResult};
 use crate::evidence::artifacts::Report;
@@ -32,7 +32,7 @@ pub struct Store {
 
 /// `pier-bridge.json`.
 #[derive(Serialize, Deserialize)]
-struct Marker {
+struct FormatMarker {
     format: String,
 }
 
@@ -54,9 +54,9 @@ impl Store {
                 log::warn!("{} has other files, but no earlier run to resume", root.display());
             }
             File::options().create(true).append(true).open(&ledger)?;
-            append_line(&lock, &Marker { format: FORMAT.into() })?;
+            append_line(&lock, &FormatMarker { format: FORMAT.into() })?;
         } else {
-            let Marker { format } = serde_json::from_slice(&marked).context("pier-bridge.json is damaged")?;
+            let FormatMarker { format } = serde_json::from_slice(&marked).context("pier-bridge.json is damaged")?;
             ensure!(format == FORMAT, "its format is {format:?}, and this bridge reads {FORMAT}; use a newer bridge");
             ensure!(ledger.exists(), "ledger.jsonl is missing; restore it, or create it empty to forget the spend");
         }
@@ -104,25 +104,25 @@ impl Store {
         let trial = TrialDirectory(self.root.join(&name));
         let refuse = |why: String| Err(DuplicateCell.because(format!("cell_id: {why}")));
         let result = match trial.stored(request, &fingerprint) {
-            Stored::Nothing => return Ok(None),
-            Stored::Verdict(result) => result,
-            Stored::InAttempt(attempt, result) => {
+            Holding::Nothing => return Ok(None),
+            Holding::Verdict(result) => result,
+            Holding::InAttempt(attempt, result) => {
                 let _ = self.watch(trial.adopt(&attempt, &Cell { fingerprint, resumable: true }, &result));
                 result
             }
-            Stored::Foreign => {
+            Holding::Foreign => {
                 return refuse(format!(
                     "--output-dir holds a result for {cell} from another request, image or replay mode; to resume, send \
                      the same line with the same --image and --replay; otherwise use another cell_id or directory"
                 ));
             }
-            Stored::Unattributed => {
+            Holding::Unattributed => {
                 return refuse(format!(
                     "{name}/cell.json is missing or damaged, and no attempt shows that the result stored for {cell} is \
                      of this request; send the line that made it, or use another cell_id or directory"
                 ));
             }
-            Stored::Unreadable(error) => {
+            Holding::Unreadable(error) => {
                 return refuse(format!(
                     "{name}/trial-result.json cannot be read ({error}), and no attempt has a copy; put its line back \
                      from that run's output, or move the file away to run {cell} again"
@@ -199,7 +199,7 @@ impl Attempt {
         let earlier = if cell.resumable { trial.earlier(request, &cell.fingerprint) } else { Earlier::Nothing };
         let (directory, file) = trial.add_attempt()?;
         let journal = Arc::new(Journal::new(file));
-        journal.push(&Entry::Start(Cow::Borrowed(&cell)));
+        journal.push(&JournalLine::Start(Cow::Borrowed(&cell)));
         Ok(Self { store, name, trial, directory, journal, cell, started: Timestamp::now(), earlier })
     }
 
@@ -218,8 +218,8 @@ impl Attempt {
         self.store.ledger.spend_of(&self.name)
     }
 
-    pub(super) fn journal(&self, entry: &Entry) {
-        self.journal.push(entry);
+    pub(super) fn journal(&self, line: &JournalLine) {
+        self.journal.push(line);
     }
 
     pub(super) async fn flush(&self) -> Result<(), String> {

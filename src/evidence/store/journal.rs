@@ -17,7 +17,7 @@ use crate::evidence::trajectory::Event;
 /// One line.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Entry<'a> {
+pub(super) enum JournalLine<'a> {
     /// The first line, which the first release did not write.
     Start(Cow<'a, Cell>),
     Message(Cow<'a, Message>),
@@ -56,9 +56,9 @@ impl Journal {
         Self { unwritten: Mutex::default(), file: Mutex::new(file) }
     }
 
-    pub fn push(&self, entry: &Entry) {
+    pub fn push(&self, line: &JournalLine) {
         let mut unwritten = self.unwritten.lock();
-        serde_json::to_writer(&mut *unwritten, entry).expect("an entry is plain data");
+        serde_json::to_writer(&mut *unwritten, line).expect("a line is plain data");
         unwritten.push(b'\n');
     }
 
@@ -75,13 +75,13 @@ impl Journal {
 pub(super) struct Journaled {
     pub cell: Option<Cell>,
     pub calls: Vec<Call>,
-    pub progress: Progress,
+    pub progress: ConversationSoFar,
     pub ending: Option<AgentEnding>,
 }
 
 /// How far the conversation of a built-in agent had come.
 #[derive(Default)]
-pub struct Progress {
+pub struct ConversationSoFar {
     /// The messages before the first call.
     pub opening: Vec<Message>,
     /// One for each tool call that had ended, in order.
@@ -100,9 +100,9 @@ impl Journaled {
     /// Reads as far as the lines are whole, since a crash or a full disk can tear one.
     pub fn read(journal: impl BufRead) -> io::Result<Self> {
         let mut journaled = Self::default();
-        for line in journal.split(b'\n') {
-            let Ok(entry) = serde_json::from_slice(&line?) else { break };
-            journaled.add(entry);
+        for bytes in journal.split(b'\n') {
+            let Ok(line) = serde_json::from_slice(&bytes?) else { break };
+            journaled.add(line);
         }
         // An agent that was left waiting for a call that then failed did not end of its own accord.
         let failed_late = |call: &Call| call.late && !matches!(call.answer, Answer::Http { status: 200, .. });
@@ -117,23 +117,23 @@ impl Journaled {
         self.calls.iter().any(|call| !call.earlier)
     }
 
-    fn add(&mut self, entry: Entry) {
+    fn add(&mut self, line: JournalLine) {
         let progress = &mut self.progress;
-        match entry {
-            Entry::Start(cell) => self.cell = Some(cell.into_owned()),
-            Entry::Response(call) => self.calls.push(call.into_owned()),
-            Entry::Message(message) if self.calls.is_empty() => progress.opening.push(message.into_owned()),
-            Entry::Message(message) if message.role == Role::Tool => {
+        match line {
+            JournalLine::Start(cell) => self.cell = Some(cell.into_owned()),
+            JournalLine::Response(call) => self.calls.push(call.into_owned()),
+            JournalLine::Message(message) if self.calls.is_empty() => progress.opening.push(message.into_owned()),
+            JournalLine::Message(message) if message.role == Role::Tool => {
                 progress.replies.push_back(ToolReply { text: message.text().into_owned(), truncated: false });
             }
-            Entry::Event(event) if event.kind == Event::TOOL_OUTPUT_TRUNCATED => {
+            JournalLine::Event(event) if event.kind == Event::TOOL_OUTPUT_TRUNCATED => {
                 if let Some(reply) = progress.replies.back_mut() {
                     reply.truncated = true;
                 }
             }
-            Entry::Message(_) | Entry::Event(_) => {}
-            Entry::Used(time) => progress.time_used = time,
-            Entry::Ended(ending) => self.ending = Some(ending),
+            JournalLine::Message(_) | JournalLine::Event(_) => {}
+            JournalLine::Used(time) => progress.time_used = time,
+            JournalLine::Ended(ending) => self.ending = Some(ending),
         }
     }
 }
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn a_journal_is_read_up_to_a_torn_line() {
         let truncated = json!({"event": {"kind": "tool_output_truncated", "after_messages": 3, "detail": null}});
-        let used = json!(Entry::Used(Duration::from_secs(7)));
+        let used = json!(JournalLine::Used(Duration::from_secs(7)));
         let lines = [reply("of a prefix"), response(200, false), reply("a"), truncated, reply("b"), used];
         let journaled = read(&lines, &format!("{{\"mess\n{}\n", reply("lost")));
 

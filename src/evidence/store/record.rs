@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
 use super::directory::Attempt;
-use super::journal::{AgentEnding, Entry, Journaled, Progress, ToolReply};
+use super::journal::{AgentEnding, ConversationSoFar, JournalLine, Journaled, ToolReply};
 use super::trial::Earlier;
 use crate::chat::Message;
 use crate::contract::{Fault, ModelFailure, Stop};
@@ -41,7 +41,7 @@ impl Record {
 
     /// `from_call` is the call that produced an assistant message.
     pub fn message(&self, message: Message, from_call: Option<usize>) {
-        self.journal(&Entry::Message(Cow::Borrowed(&message)));
+        self.journal(&JournalLine::Message(Cow::Borrowed(&message)));
         let mut trajectory = self.trajectory();
         let index = trajectory.messages.len();
         trajectory.messages.push(message);
@@ -59,7 +59,7 @@ impl Record {
 
     /// Returns the call's index.
     pub fn call(&self, call: Call) -> usize {
-        self.journal(&Entry::Response(Cow::Borrowed(&call)));
+        self.journal(&JournalLine::Response(Cow::Borrowed(&call)));
         let mut trajectory = self.trajectory();
         trajectory.responses.push(call);
         trajectory.responses.len() - 1
@@ -74,19 +74,19 @@ impl Record {
             after_responses: trajectory.responses.len(),
             detail,
         };
-        self.journal(&Entry::Event(Cow::Borrowed(&event)));
+        self.journal(&JournalLine::Event(Cow::Borrowed(&event)));
         trajectory.events.push(event);
     }
 
     /// Only the journal gets this, so that a trajectory holds no clock reading.
     pub fn time_used(&self, time: Duration) {
-        self.journal(&Entry::Used(time));
+        self.journal(&JournalLine::Used(time));
     }
 
     /// The first ending stands.
     pub fn agent_ended(&self, ending: AgentEnding) {
         if self.ending.set(ending).is_ok() {
-            self.journal(&Entry::Ended(ending));
+            self.journal(&JournalLine::Ended(ending));
         }
     }
 
@@ -103,7 +103,7 @@ impl Record {
         std::mem::take(&mut self.earlier.lock().calls)
     }
 
-    pub fn take_earlier_progress(&self) -> Progress {
+    pub fn take_earlier_progress(&self) -> ConversationSoFar {
         std::mem::take(&mut self.earlier.lock().progress)
     }
 
@@ -120,9 +120,9 @@ impl Record {
         }
     }
 
-    fn journal(&self, entry: &Entry) {
+    fn journal(&self, line: &JournalLine) {
         if let Some(attempt) = &self.attempt {
-            attempt.journal(entry);
+            attempt.journal(line);
         }
     }
 }

@@ -10,8 +10,10 @@ use serde_json::{Value, json};
 
 use super::disk::{length, read_json, unless_missing, write_atomically, write_copy};
 use super::journal::{Cell, Journaled};
-use crate::contract::{AgentKind, Ref, Request, TrialResult};
+use crate::contract::InfrastructureCause::Enforcement;
+use crate::contract::{AgentKind, Outcome, Ref, Request, TrialResult};
 use crate::evidence::call::Answer;
+use crate::evidence::trajectory::stop_cause;
 use crate::evidence::viewer;
 
 /// For the viewer. The output directory has one too.
@@ -24,7 +26,7 @@ const JOURNAL: &str = "turns.jsonl";
 pub struct TrialDirectory(pub PathBuf);
 
 /// What a trial's directory holds for a request.
-pub enum Stored {
+pub enum Holding {
     /// No verdict, so the trial has to run.
     Nothing,
     Verdict(Box<TrialResult>),
@@ -46,19 +48,19 @@ pub enum Earlier {
 }
 
 impl TrialDirectory {
-    pub fn stored(&self, request: &Request, fingerprint: &Ref) -> Stored {
+    pub fn stored(&self, request: &Request, fingerprint: &Ref) -> Holding {
         let failure = match read_json::<TrialResult>(&self.0.join(RESULT_LINE)) {
-            Ok(Some(result)) if !result.outcome.is_final() => return Stored::Nothing,
+            Ok(Some(result)) if !result.outcome.is_final() => return Holding::Nothing,
             Ok(Some(result)) => match self.cell() {
-                Some(cell) if !cell.resumable => return Stored::Nothing,
-                Some(cell) if cell.fingerprint == *fingerprint => return Stored::Verdict(Box::new(result)),
-                Some(_) => return Stored::Foreign,
-                None => Stored::Unattributed,
+                Some(cell) if !cell.resumable => return Holding::Nothing,
+                Some(cell) if cell.fingerprint == *fingerprint => return Holding::Verdict(Box::new(result)),
+                Some(_) => return Holding::Foreign,
+                None => Holding::Unattributed,
             },
             // The summary goes before the line and comes after it, so somebody removed the line to run the trial again.
-            Ok(None) if self.0.join(SUMMARY).exists() => return Stored::Nothing,
-            Ok(None) => Stored::Nothing,
-            Err(error) => Stored::Unreadable(error),
+            Ok(None) if self.0.join(SUMMARY).exists() => return Holding::Nothing,
+            Ok(None) => Holding::Nothing,
+            Err(error) => Holding::Unreadable(error),
         };
         self.verdict_of_last_attempt(request, fingerprint).unwrap_or(failure)
     }
@@ -67,11 +69,11 @@ impl TrialDirectory {
         read_json(&self.0.join(CELL)).ok().flatten()
     }
 
-    fn verdict_of_last_attempt(&self, request: &Request, fingerprint: &Ref) -> Option<Stored> {
+    fn verdict_of_last_attempt(&self, request: &Request, fingerprint: &Ref) -> Option<Holding> {
         let attempt = self.served_attempts(request).next()?;
         let result = attempt.result.filter(|result| result.outcome.is_final())?;
         let is_ours = attempt.journaled.cell?.fingerprint == *fingerprint;
-        is_ours.then(|| Stored::InAttempt(attempt.directory, Box::new(result)))
+        is_ours.then(|| Holding::InAttempt(attempt.directory, Box::new(result)))
     }
 
     pub fn earlier(&self, request: &Request, fingerprint: &Ref) -> Earlier {
@@ -199,8 +201,17 @@ impl EarlierAttempt {
         if let (None, Some(result)) = (&journaled.cell, &result) {
             journaled.cell = first_release_cell(result, request);
         }
+        if result.as_ref().is_some_and(blames_the_provider) {
+            journaled.ending = None;
+        }
         Self { directory, journaled, result }
     }
+}
+
+/// Then the agent may have ended only because it was let down.
+fn blames_the_provider(result: &TrialResult) -> bool {
+    let is_enforcement = matches!(result.outcome, Outcome::InfrastructureFailure { cause: Enforcement, .. });
+    is_enforcement && !matches!(stop_cause(&result.outcome).as_deref(), Some("sandbox_failure" | "verifier_failure"))
 }
 
 /// The first release's journals do not say what they are of, but its results hold all that its fingerprint did.

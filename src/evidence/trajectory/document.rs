@@ -98,7 +98,7 @@ impl Trajectory {
 }
 
 /// The most exact name of a failure, such as `turn_limit`. The wire has those at the start of `detail`.
-fn stop_cause(outcome: &Outcome) -> Option<String> {
+pub fn stop_cause(outcome: &Outcome) -> Option<String> {
     let (cause, detail) = outcome.failure()?;
     let openings = ["agent stopped without submitting: ", "agent loop stopped: "];
     let reason = openings.iter().find_map(|opening| detail.strip_prefix(opening)?.split(':').next());
@@ -141,7 +141,7 @@ fn model_request<'a>(call: &'a Call, messages: &[Message]) -> Listed<'a> {
 /// In the words of the response's own API.
 fn finish_reason(body: &str) -> Option<String> {
     #[derive(Deserialize)]
-    struct Response {
+    struct Finished {
         #[serde(default)]
         choices: Vec<Choice>,
         stop_reason: Option<String>,
@@ -151,6 +151,6 @@ fn finish_reason(body: &str) -> Option<String> {
         finish_reason: Option<String>,
     }
 
-    let mut response: Response = serde_json::from_str(body).ok()?;
+    let mut response: Finished = serde_json::from_str(body).ok()?;
     response.choices.pop().map_or(response.stop_reason, |choice| choice.finish_reason)
 }

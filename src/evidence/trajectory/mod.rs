@@ -4,4 +4,5 @@ mod document;
 mod history;
 mod turns;
 
+pub(super) use document::stop_cause;
 pub use history::*;
