@@ -10,7 +10,7 @@ use super::turn::{self, function, parse_arguments};
 use crate::chat::{Message, Tool, ToolChoice};
 use crate::contract::CandidateCause::StorageExhausted;
 use crate::contract::RejectionCause::InvalidPackage;
-use crate::contract::{GaveUp, Rejection, Request, Stop, as_text};
+use crate::contract::{GaveUp, Rejection, Request, Stop};
 use crate::evidence::Event;
 use crate::frames::StoreAnswer;
 use crate::model::{Encoded, Prompt, Route};
@@ -102,5 +102,5 @@ pub fn check(request: &Request) -> Result<(), Rejection> {
 }
 
 fn text_files(request: &Request) -> impl Iterator<Item = (&str, &str)> {
-    request.package.repository.iter().filter_map(|(path, content)| Some((&**path, as_text(content)?)))
+    request.package.repository.iter().filter_map(|(path, entry)| Some((&**path, entry.text()?)))
 }

@@ -192,10 +192,11 @@ impl Loop<'_> {
     async fn check_working_copy(&self) -> Result<Option<FullReply>, Stop> {
         let Actor { request, sandbox, clock, .. } = *self.actor;
         let _stopped = clock.hold();
-        let Some(why) = None::<String> else { return Ok(None) };
-        let advice = "Mend that and submit again. Submitting it unchanged fails the task.";
+        let working_copy = crate::tree::WorkingCopy::find(sandbox, request).await?;
+        let Some(why) = working_copy.check(sandbox).await? else { return Ok(None) };
+        let advice = "Then submit again. Submitting it unchanged fails the task.";
         Ok(Some(FullReply::long_error(&format!(
-            "not submitted, since the working copy cannot be returned: {why}\n{advice}"
+            "not submitted, since the working copy cannot be returned: {why}. {advice}"
         ))))
     }
 
