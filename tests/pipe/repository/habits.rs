@@ -75,7 +75,7 @@ fn odd_tool_call_ids_are_mended_before_they_go_back() {
 #[test]
 fn submit_output_says_what_cannot_be_returned() {
     let image = need!(docker::shell());
-    let litter = run("echo two > a.txt; head -c 9000000 /dev/zero > dump; sleep 600 & echo $! > /scratch/job");
+    let litter = run("echo two > a.txt; seq 1500000 > dump; sleep 600 & echo $! > /scratch/job");
     let mend = tool("run_command", json!({"command": "rm dump; kill -0 $(cat /scratch/job)"}));
     let mock = Mock::scripted([
         ("mends", vec![litter.clone(), submit(), mend]),
