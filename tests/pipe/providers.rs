@@ -116,6 +116,19 @@ fn failed_attempts_and_pauses_are_not_the_trials_time() {
 }
 
 #[test]
+fn a_deadline_that_a_failing_call_used_up_is_not_scored_when_the_trial_goes_on() {
+    let image = need!(docker::shell());
+    let stalled = Reply::error("504 Gateway Timeout", "stalled").after_ms(6000);
+    let mock = Mock::scripted([("a", vec![run("echo two >> a.txt"), stalled])]);
+    let directory = tempfile::tempdir().unwrap();
+    let request = Request::repository("a").set("limits.timeout_s", 4);
+    let attempt = || Bridge::new(&mock).image(image).path("--output-dir", directory.path()).one(&request);
+    attempt().ends("provider_error");
+    assert!(attempt().ends("candidate").artifact("candidate.patch").contains("+two"));
+    assert_eq!(mock.count(), 3);
+}
+
+#[test]
 fn an_outage_spends_nothing_of_the_cap() {
     let image = need!(docker::shell());
     let mock = Mock::scripted([("a", vec![Reply::error("503 Service Unavailable\r\nRetry-After: 0", "down"); 8])]);

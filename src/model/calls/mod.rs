@@ -49,6 +49,8 @@ pub struct Model {
     replay: Option<Replaying>,
     /// What an interrupted attempt at this trial has paid for.
     earlier: Mutex<Recorded>,
+    /// That attempt ended during a call that then gave nothing.
+    was_let_down: AtomicBool,
     turns: AtomicU32,
     has_answered: AtomicBool,
     in_flight: TaskTracker,
@@ -141,6 +143,7 @@ impl Model {
             estimator: Mutex::default(),
             replay,
             earlier: Mutex::new(Recorded(earlier.into())),
+            was_let_down: false.into(),
             turns: 0.into(),
             has_answered: false.into(),
             in_flight: TaskTracker::new(),
@@ -189,9 +192,6 @@ impl Model {
         }
         if let Some(exchange) = self.serve_earlier(&pending)? {
             return Ok(exchange);
-        }
-        if let Some(stop) = self.record.forbids_new_calls() {
-            return Err(stop);
         }
         self.check_size(&pending)?;
         self.send_until_answered(Arc::new(pending)).await

@@ -1,5 +1,7 @@
 //! Serves a call from `--replay`, or from the journal of an interrupted attempt. Nothing is sent or paid.
 
+use std::sync::atomic::Ordering;
+
 use parking_lot::Mutex;
 use rust_decimal::Decimal;
 
@@ -11,31 +13,47 @@ use crate::model::outgoing::Release;
 use crate::model::recording::Recording;
 
 impl Model {
-    /// `None` once the interrupted attempt has no more answers.
+    /// `None` once the interrupted attempt has no more answers, and the call may be sent.
     pub(super) fn serve_earlier(&self, pending: &Pending) -> Result<Option<Exchange>, Stop> {
-        loop {
-            let Some(call) = self.earlier.lock().take(&pending.request.digest) else { return Ok(None) };
-            // The agent had run out of time before this answer came, and must not act on it now.
-            if call.late
-                && let Some(deadline @ Stop::Model(ModelFailure::Deadline)) = self.record.forbids_new_calls()
-            {
-                self.record.call(Call { earlier: true, message: None, ..call });
-                return Err(deadline);
-            }
+        while let Some(call) = self.next_earlier(pending) {
             let Verdict { bill, ruling } = self.judge(pending, &call);
             let reply = self.reply(ruling, &call.answer);
             let gave_nothing = matches!(reply, Err(Stop::Ours(_)));
-            let cost = call.cost_usd.unwrap_or_default();
-            let call =
-                Call { turn: pending.turn, earlier: true, late: false, resent: gave_nothing, message: None, ..call };
-            let index = self.record.call(call);
-            // What gave nothing is not charged again, or a trial that it had ended could never go on.
-            if gave_nothing {
-                continue;
+            // The agent had run out of time before this answer came, and must not act on it now.
+            let is_too_late =
+                call.late && !gave_nothing && self.earlier_ending() == Some(ModelFailure::Deadline.into());
+            if call.late && gave_nothing {
+                self.was_let_down.store(true, Ordering::Relaxed);
             }
-            self.allowance.budget.charge(cost);
-            return Ok(Some(Exchange { turn: pending.turn, call: index, tokens: bill.tokens, reply: reply? }));
+            let cost = call.cost_usd.unwrap_or_default();
+            let call = Call {
+                turn: pending.turn,
+                earlier: true,
+                late: is_too_late,
+                resent: gave_nothing,
+                message: None,
+                ..call
+            };
+            let index = self.record.call(call);
+            if is_too_late {
+                return Err(ModelFailure::Deadline.into());
+            }
+            // What gave nothing is not charged again, or a trial that it had ended could never go on.
+            if !gave_nothing {
+                self.allowance.budget.charge(cost);
+                return Ok(Some(Exchange { turn: pending.turn, call: index, tokens: bill.tokens, reply: reply? }));
+            }
         }
+        self.earlier_ending().map_or(Ok(None), Err)
+    }
+
+    fn next_earlier(&self, pending: &Pending) -> Option<Call> {
+        self.earlier.lock().take(&pending.request.digest)
+    }
+
+    /// An ending that came while the provider was failing was not the agent's, and does not bind it.
+    fn earlier_ending(&self) -> Option<Stop> {
+        self.record.forbids_new_calls().filter(|_| !self.was_let_down.load(Ordering::Relaxed))
     }
 
     pub(super) async fn replay(&self, replay: &Replaying, mut pending: Pending) -> Result<Exchange, Stop> {
