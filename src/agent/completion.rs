@@ -37,7 +37,8 @@ pub async fn run(actor: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Not
     if source.is_empty() && !request.rules.accepts_empty_answer {
         return Err(GaveUp::InvalidToolCall.into());
     }
-    model.record.event(Event::SUBMITTED, json!({"source": source}));
+    // The answer is an artifact of its own.
+    model.record.event(Event::SUBMITTED, json!({}));
     if !source.is_empty() {
         let stored = sandbox.ask(StoreAnswer(source.clone())).await?;
         stored.map_err(|why| StorageExhausted.because(format!("the output does not fit /submission: {why}")))?;

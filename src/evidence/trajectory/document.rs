@@ -83,16 +83,11 @@ impl Trajectory {
             return whole;
         }
         drop(whole);
-        // The text in `turns` is a copy, and `responses` is all that a replay has.
-        let cuts = [
-            Text("turns"),
-            Text("events"),
-            Text("messages"),
-            Items("messages", 0),
-            Items("events", 0),
-            Items("turns", 0),
-            Items("responses", 0),
-        ];
+        // The text in `turns` is a copy. `responses` is all that a replay has, but a part of it is of no use.
+        let mut cuts = vec![Text("turns"), Text("events"), Text("messages")];
+        cuts.extend([Items("messages", 0), Items("events", 0), Items("turns", 0)]);
+        let can_be_replayed = json!(self.responses).to_string().len() < max_bytes;
+        cuts.insert(if can_be_replayed { cuts.len() } else { 1 }, Items("responses", 0));
         json_to_fit(json!(document), max_bytes, "cut", &cuts)
     }
 }
@@ -153,4 +148,42 @@ fn finish_reason(body: &str) -> Option<String> {
 
     let mut response: Finished = serde_json::from_str(body).ok()?;
     response.choices.pop().map_or(response.stop_reason, |choice| choice.finish_reason)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+    use crate::chat::{Role, ToolCall};
+    use crate::contract::{GaveUp, Ref, Stop};
+
+    /// Ten turns, each with a response and a tool's reply of these sizes.
+    fn cut_to(max_bytes: usize, response_bytes: usize, reply_bytes: usize) -> Value {
+        let mut trajectory = Trajectory::default();
+        for turn in 1..=10 {
+            let call = Call::new(turn, Ref::of(""), Answer::Http { status: 200, body: "b".repeat(response_bytes) });
+            trajectory.responses.push(Call { message: Some(trajectory.messages.len()), ..call });
+            let tool_calls = vec![ToolCall::new("c", "run_command", "{}")];
+            trajectory.messages.push(Message { role: Role::Assistant, tool_calls, ..Message::default() });
+            trajectory.messages.push(Message::tool_reply("c", "r".repeat(reply_bytes)));
+        }
+        let text = trajectory.to_json(&Stop::from(GaveUp::TurnLimit).into_outcome(), max_bytes);
+        assert!(text.len() <= max_bytes);
+        serde_json::from_str(&text).unwrap()
+    }
+
+    #[test]
+    fn what_is_cut_is_what_is_least_missed() {
+        // The sizes of a response and a reply; then the responses left, and whether the messages are whole.
+        let cases = [(100, 100, 10, true), (100, 6000, 10, true), (100, 60_000, 10, false), (20_000, 100, 4, true)];
+        for (response_bytes, reply_bytes, responses, has_whole_messages) in cases {
+            let document = cut_to(100_000, response_bytes, reply_bytes);
+            assert_eq!(document["responses"].as_array().unwrap().len(), responses);
+            assert_eq!(document["messages"][19]["content"].as_str().unwrap().len() == reply_bytes, has_whole_messages);
+            assert_eq!(document["turns"][0]["tool_calls"].as_array().unwrap().len(), 10);
+            assert_eq!(document["turns"][0]["stop_cause"], "turn_limit");
+            assert_eq!(document["actual_usage"]["requests"], 10);
+        }
+    }
 }
