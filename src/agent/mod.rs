@@ -36,17 +36,13 @@ pub fn env(request: &Request, session: &Session) -> Vec<(String, String)> {
 }
 
 impl Actor<'_> {
-    pub fn env(&self) -> Vec<(String, String)> {
-        env(self.request, self.session)
-    }
-
     /// `Ok` when the agent has submitted.
     pub async fn act(&self, notes: &mut Notes, console: Option<Console>) -> Result<(), Stop> {
         let acted = match &self.request.agent.kind {
             AgentKind::Completion { system_prompt } => completion::run(self, system_prompt.as_deref(), notes).await,
             AgentKind::Repository(options) => repository::run(self, options, notes).await,
             AgentKind::Command { argv } => command::run(self, argv, notes, console).await,
-            AgentKind::Oracle => oracle::run(self.request, self.sandbox, &mut notes.exit_status).await,
+            AgentKind::Oracle => oracle::run(self.request, self.sandbox, notes).await,
             AgentKind::Nop => Ok(()),
         };
         match acted {

@@ -32,7 +32,7 @@ pub fn answer_each_line(
             Line::Refused(refused) => routes.without_keys(refused).at(number),
             Line::Request(request) => {
                 let cell_id = Some(request.cell.to_string());
-                let accepted = match trial::check(routes, &request) {
+                let accepted = match trial::check_for_a_live_run(routes, &request) {
                     Ok(_) => accept(&request).context(Failed)?,
                     Err(rejection) => Err(rejection),
                 };

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
 use super::Failed;
 use crate::contract::{Line, Refused};
@@ -20,7 +20,8 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
             Line::Refused(refused) => refused,
             Line::Request(request) => {
                 let cell_id = Some(request.cell.to_string());
-                match bridge.configuration(*request).await.context(Failed)? {
+                let configured = bridge.configuration(*request).await;
+                match configured.map_err(|failure| anyhow!(failure.into_outcome().detail())).context(Failed)? {
                     Ok(configuration) => {
                         write_line(&configuration).context(Failed)?;
                         continue;

@@ -12,15 +12,16 @@ mod seal;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 use rust_decimal::Decimal;
 
-use crate::contract::Identity;
-use crate::model::Routes;
-use crate::sandbox::{self, Engine};
+use crate::contract::{Effective, Identity};
+use crate::model::{self, Routes};
+use crate::sandbox::{self, Engine, Image};
 use crate::serve::{self, write_line};
 use crate::trial::{Bridge, Settings};
 
@@ -48,9 +49,12 @@ Exit status: 0 if every trial has a verdict, 1 after a rejection or an infrastru
 #[derive(Args)]
 #[command(next_help_heading = "Options for running trials")]
 struct Options {
-    /// Sandbox image; never pulled [default: an empty one, which is enough for the completion agent]
+    /// Sandbox image, unless a request names its own [default: an empty one, which is enough for the completion agent]
     #[arg(long, global = true, value_name = "REF")]
     image: Option<String>,
+    /// A directory that every sandbox can read, last on its PATH
+    #[arg(long, global = true, value_name = "DIR")]
+    tools: Option<PathBuf>,
     /// More model routes, in TOML
     #[arg(long, global = true, value_name = "FILE")]
     routes: Option<PathBuf>,
@@ -99,6 +103,9 @@ enum Command {
     Exec(exec::Arguments),
     /// Print the trajectory of a stored trial
     Capture(capture::Arguments),
+    /// Print the `effective` of a sandbox of which nothing is known
+    #[command(hide = true)]
+    Unobserved,
     #[command(name = sandbox::JANITOR_COMMAND, hide = true)]
     Janitor { owner: String },
 }
@@ -144,22 +151,25 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
         Some(Command::Seal(arguments)) => {
             // Ignored, they would let the next command of the pipe spend without a cap or a record.
             ensure!(
-                options.max_cost.is_none() && options.output_dir.is_none() && options.replay.is_none(),
-                "--max-cost, --output-dir and --replay belong to the pier-bridge that runs the request, not to seal"
+                options.max_cost.is_none() && options.output_dir.is_none() && options.replay.is_none() && options.tools.is_none(),
+                "--max-cost, --output-dir, --replay and --tools belong to the pier-bridge that runs the request, not to seal"
             );
             seal::run(&arguments, &options.routes()?, options.image.as_deref())
         }
         Some(Command::Report(arguments)) => report::run(&arguments),
         Some(Command::Configuration) => block_on(configuration::run(options.settings()?)),
         Some(Command::Identity) => block_on(async {
-            let engine = options.engine().await?;
-            write_line(&Identity::with_image(engine.image_id().clone()))?;
+            let (_, image) = options.engine_and_image().await.context(Failed)?;
+            write_line(&Identity::with_image(image.id.clone()))?;
             Ok(ExitCode::SUCCESS)
         }),
-        Some(Command::Qualify) => block_on(async { qualify::run(options.engine().await?).await }),
+        Some(Command::Qualify) => block_on(async {
+ let (engine, image) = options.engine_and_image().await.context(Failed)?;
+ qualify::run(engine, image).await }),
         Some(Command::Export { dir }) => export::run(&dir, options.image.as_deref(), &options.routes()?),
         Some(Command::Exec(arguments)) => block_on(exec::run(arguments, options.settings()?)),
         Some(Command::Capture(arguments)) => capture::run(&arguments),
+        Some(Command::Unobserved) => Ok(write_line(&Effective::default()).map(|()| ExitCode::SUCCESS)?),
         Some(Command::Janitor { owner }) => block_on(sandbox::janitor(&owner)).map(|()| ExitCode::SUCCESS),
     }
 }
@@ -169,18 +179,23 @@ impl Options {
         Routes::load(self.routes.as_deref())
     }
 
-    async fn engine(&self) -> Result<std::sync::Arc<Engine>> {
-        Engine::connect(self.image.as_deref()).await.map_err(|error| error.context(Failed))
+    async fn engine_and_image(&self) -> Result<(Arc<Engine>, Arc<Image>)> {
+        let engine = Engine::connect(None).await?;
+        let image = engine.image(self.image.as_deref()).await?;
+        Ok((engine, image))
     }
 
     fn settings(&self) -> Result<Settings> {
         Ok(Settings {
-            routes: self.routes()?,
+            models: model::Settings {
+                routes: self.routes()?,
+                replay: self.replay.clone(),
+                max_cost: self.max_cost,
+                halt: self.halt,
+            },
             image: self.image.clone(),
-            replay: self.replay.clone(),
+            tools: self.tools.clone(),
             jobs: self.jobs.into(),
-            max_cost: self.max_cost,
-            halt: self.halt,
             output_dir: self.output_dir.clone(),
         })
     }

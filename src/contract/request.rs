@@ -16,7 +16,7 @@ use super::rejection::RejectionCause::UnsupportedNetworkPolicy;
 use super::rejection::{Rejection, require};
 use super::rules::Rules;
 use super::strict::{object, optional_object};
-use super::verifier::{Verifier, WireVerifier};
+use super::verifier::{SeparateVerifier, Verifier, WireVerifier};
 use crate::frames::{Places, WORKSPACE};
 
 pub const SCHEMA_VERSION: &str = "assay-pier-trial/0.4.0";
@@ -166,6 +166,21 @@ impl Request {
             return require(self.solution.contains_key("solve.sh"), "solution", "without solve.sh", "the task's");
         }
         require(self.solution.is_empty(), "solution", "set", "absent unless the agent is oracle")
+    }
+
+    /// `none` for an agent that calls no model.
+    pub fn model_name(&self) -> &str {
+        if self.agent.calls_a_model() { &self.route.model } else { "none" }
+    }
+
+    pub fn separate_verifier(&self) -> Option<&SeparateVerifier> {
+        self.verifier.as_ref()?.separate.as_ref()
+    }
+
+    /// The trial's limits and, if it has its own, the verifier's, each with the name of its field.
+    pub fn all_limits(&self) -> impl Iterator<Item = (&'static str, &Limits)> {
+        let verifiers = self.separate_verifier().and_then(|verifier| verifier.limits.as_ref());
+        [("limits", &self.limits)].into_iter().chain(verifiers.map(|limits| ("verifier.separate.limits", limits)))
     }
 
     /// Admission has by now filled in the `workdir` of a repository in place.

@@ -77,6 +77,11 @@ impl Outcome {
         }
     }
 
+    /// Empty for a candidate.
+    pub fn detail(&self) -> String {
+        self.failure().map(|(_, detail)| detail.to_owned()).unwrap_or_default()
+    }
+
     /// The cause as the wire spells it, and the detail.
     pub fn failure(&self) -> Option<(String, &str)> {
         match self {

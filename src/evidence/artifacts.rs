@@ -1,20 +1,20 @@
 //! Turns all that a trial produced into a result that keeps to the artifact limits.
 
-use std::collections::BTreeMap;
-
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use super::atif;
+use super::bundle::{Bundle, Files};
 use super::cut::Cut::{Items, Text};
-use super::cut::{MARK_BYTES, json_to_fit, text_to_fit};
-use super::{Trajectory, atif};
+use super::cut::json_to_fit;
+use super::facts::{Facts, ResultDocument, Rewards, reason};
+use super::trajectory::Trajectory;
 use crate::contract::{
-    Artifacts, Effective, Exchange, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, Outcome, Ref, Request,
-    SafePath, Stop, TrialResult, cut_mark,
+    Artifacts, Effective, Exchange, MAX_ARTIFACTS, Outcome, Ref, Request, SafePath, Stop, TrialResult,
 };
-use crate::tree::{RESERVED_BYTES, Submission};
+use crate::tree::{Candidate, RESERVED_BYTES, Submission};
 
-pub type Files = BTreeMap<SafePath, Vec<u8>>;
+/// Each of the four JSON documents leaves this much for each that comes after it.
+const DOCUMENT_BYTES: usize = RESERVED_BYTES / 4;
 
 /// All that is known of a trial when its sandbox is gone.
 #[derive(Default)]
@@ -32,63 +32,50 @@ pub struct Report {
     pub session: Option<String>,
     /// By their path under `/logs/agent`.
     pub logs: Files,
+    pub rewards: Option<Rewards>,
+    pub verifier_files: Files,
     pub trajectory: Trajectory,
     pub configuration: Value,
-    /// The members of `result.json` that do not follow from the outcome.
-    pub facts: serde_json::Map<String, Value>,
+    pub facts: Facts,
+}
+
+/// The outcome, with the artifacts that state the agent's work.
+struct Ending {
+    outcome: Outcome,
+    reason: Option<String>,
+    artifacts: Artifacts,
+    files_omitted: usize,
 }
 
 pub fn assemble(request: &Request, report: &Report) -> TrialResult {
-    let baseline = &request.package.repository;
-    let unread = Submission::default();
-    let submission = report.submission.as_ref().unwrap_or(&unread);
-    let patch = submission.patch(baseline);
-    let patch_fits = patch.len() <= MAX_ARTIFACT_BYTES;
-    let candidate = match &report.stop {
-        None => submission.to_candidate(baseline, &patch, request.rules.returns_every_file, report.output.as_deref()),
-        Some(stop) => Err(stop.clone()),
-    };
-    let (outcome, artifacts) = candidate.unwrap_or_else(|stop| {
-        let work_so_far =
-            (patch_fits && report.submission.is_some()).then(|| (known("stopped/candidate.patch"), patch));
-        (stop.into_outcome(), work_so_far.into_iter().collect())
-    });
-    let mut bundle = Bundle { bytes: artifacts.values().map(String::len).sum(), artifacts };
-
-    // Each document leaves the later ones their share of the reserve.
-    let share = RESERVED_BYTES / 4;
-    let configuration = json_to_fit(report.configuration.clone(), bundle.room(3 * share), "cut", &[Text("agent")]);
-    bundle.add(known("configuration.json"), configuration);
-    bundle.add(known("trajectory.json"), report.trajectory.to_json(&outcome, bundle.room(2 * share)));
-    let session = report.session.as_ref().map(|session| format!("/{session}")).unwrap_or_default();
-    let session_id = request.cell.trial_name() + &session;
-    let transcript = atif::transcript(&report.trajectory, &session_id, &report.agent_name, &request.route.model);
-    let transcript = json_to_fit(transcript, bundle.room(share), "notes", &[Text("steps"), Items("steps", 1)]);
-    bundle.add(known("transcript.json"), transcript);
+    let Ending { outcome, reason, artifacts, files_omitted } = ending(request, report);
+    let mut bundle = Bundle::new(artifacts);
+    if let Some(rewards) = report.rewards.as_ref().filter(|_| outcome.is_final()) {
+        bundle.add(known("reward.json"), json!(rewards).to_string());
+    }
+    add_documents(&mut bundle, request, report, &outcome);
 
     let usage = report.trajectory.usage();
-    let mut result = json!({
-        "exit_status": outcome.failure().map_or("Submitted".into(), |(cause, _)| cause),
-        "summary": null,
-        "requests": usage.map_or(0, |usage| usage.requests),
-    });
-    if let Outcome::Candidate { tree_digest, baseline_tree_digest, .. } = &outcome {
-        result["baseline_tree_digest"] = json!(baseline_tree_digest);
-        result["tree_digest"] = json!(tree_digest);
-    }
-    for (name, fact) in json!(report.trajectory.facts()).as_object().into_iter().flatten() {
-        result[name] = fact.clone();
-    }
-    report.facts.iter().for_each(|(name, fact)| result[name] = fact.clone());
-    let files = [("rejected_worktree", &report.rejected), ("logs", &report.logs)];
-    let omitted = usize::from(!patch_fits) + bundle.add_files(files, MAX_ARTIFACTS - 1, result.to_string().len() + 100);
-    if omitted > 0 {
-        result["files_omitted"] = omitted.into();
-    }
-    bundle.add(
-        known("result.json"),
-        json_to_fit(result, bundle.room(0), "cut", &[Items("left_out", 0), Text("summary")]),
-    );
+    let (baseline_tree_digest, tree_digest) = match &outcome {
+        Outcome::Candidate { baseline_tree_digest, tree_digest, .. } => (Some(baseline_tree_digest), Some(tree_digest)),
+        _ => (None, None),
+    };
+    let mut result = ResultDocument {
+        exit_status: outcome.failure().map_or("Submitted".into(), |(cause, _)| cause),
+        reason,
+        requests: usage.map_or(0, |usage| usage.requests),
+        baseline_tree_digest,
+        tree_digest,
+        session: report.session.as_deref(),
+        facts: &report.facts,
+        of_trajectory: report.trajectory.facts(),
+        files_omitted,
+    };
+    let files = [("verifier", &report.verifier_files), ("rejected_worktree", &report.rejected), ("logs", &report.logs)];
+    let result_bytes = json!(result).to_string().len() + r#","files_omitted":1000000"#.len();
+    result.files_omitted += bundle.add_files(&files, MAX_ARTIFACTS - 1, result_bytes);
+    let cuts = [Items("left_out", 0), Text("submissions"), Text("summary"), Items("submissions", 0)];
+    bundle.add(known("result.json"), json_to_fit(json!(result), bundle.room(0), "cut", &cuts));
 
     let mut artifacts = bundle.artifacts;
     if let (Some(exchange), Outcome::Candidate { .. }) = (&request.exchange, &outcome) {
@@ -97,81 +84,73 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
     TrialResult { cell_id: request.cell.clone(), outcome, usage, effective: report.effective.clone(), artifacts }
 }
 
-struct Bundle {
-    artifacts: Artifacts,
-    bytes: usize,
+/// A submission can still fail here, if its artifacts do not fit.
+fn ending(request: &Request, report: &Report) -> Ending {
+    let unread = Submission::default();
+    let submission = report.submission.as_ref().unwrap_or(&unread);
+    let candidate = match &report.stop {
+        None => submission.candidate(request, report.output.as_deref()),
+        Some(stop) => Err(stop.clone()),
+    };
+    let stop = match candidate {
+        Ok(Candidate { outcome, artifacts, files_omitted }) => {
+            return Ending { outcome, reason: None, artifacts, files_omitted };
+        }
+        Err(stop) => stop,
+    };
+    let mut artifacts = Artifacts::new();
+    let patch = submission.fitting_patch();
+    if let Some(patch) = patch.filter(|_| report.submission.is_some()) {
+        artifacts.insert(known("stopped/candidate.patch"), patch.to_owned());
+    }
+    Ending { reason: reason(&stop), outcome: stop.into_outcome(), artifacts, files_omitted: patch.is_none().into() }
 }
 
-impl Bundle {
-    /// The most that one more artifact may have, if `reserved` bytes are to stay free.
-    fn room(&self, reserved: usize) -> usize {
-        MAX_AGGREGATE_BYTES.saturating_sub(self.bytes + reserved).min(MAX_ARTIFACT_BYTES)
-    }
+fn add_documents(bundle: &mut Bundle, request: &Request, report: &Report, outcome: &Outcome) {
+    let cuts = [Text("agent"), Text("environment")];
+    let configuration = json_to_fit(report.configuration.clone(), bundle.room(3 * DOCUMENT_BYTES), "cut", &cuts);
+    bundle.add(known("configuration.json"), configuration);
 
-    fn add(&mut self, path: SafePath, content: String) {
-        self.bytes += content.len();
-        self.artifacts.insert(path, content);
-    }
+    bundle.add(known("trajectory.json"), report.trajectory.to_json(outcome, bundle.room(2 * DOCUMENT_BYTES)));
 
-    /// Shares out what room is left, and returns how many files got none.
-    fn add_files(&mut self, groups: [(&str, &Files); 2], max_count: usize, reserved: usize) -> usize {
-        let files = groups.into_iter().flat_map(|(group, files)| files.iter().map(move |file| (group, file)));
-        let mut files: Vec<_> = files.collect();
-        let total = files.len();
-        // The terminal recording and the agents' own session files lie near the top.
-        files.sort_by_key(|(_, (path, _))| path.matches('/').count());
-        files.truncate(max_count.saturating_sub(self.artifacts.len()));
-        files.sort_by_key(|(_, (_, content))| content.len());
-        let before = self.artifacts.len();
-        for (index, (group, (path, content))) in files.iter().enumerate() {
-            let fair = MAX_AGGREGATE_BYTES.saturating_sub(self.bytes + reserved) / (files.len() - index);
-            if let Some((suffix, text)) = encode_to_fit(content, fair.min(MAX_ARTIFACT_BYTES))
-                && let Ok(path) = SafePath::new(format!("{group}/{path}{suffix}"))
-            {
-                self.add(path, text);
-            }
-        }
-        total - (self.artifacts.len() - before)
+    let mut session_id = request.cell.trial_name();
+    if let Some(session) = &report.session {
+        session_id = format!("{session_id}/{session}");
     }
-}
-
-/// The suffix for the file's name, and its content.
-fn encode_to_fit(content: &[u8], room: usize) -> Option<(&'static str, String)> {
-    match str::from_utf8(content) {
-        Ok(text) if text.len() <= room => Some(("", text.to_owned())),
-        _ if room < 2 * MARK_BYTES => None,
-        Ok(text) => Some(("", text_to_fit(text, room))),
-        Err(_) => {
-            let fitting = room / 4 * 3;
-            if content.len() <= fitting {
-                return Some((".base64", BASE64_STANDARD.encode(content)));
-            }
-            let head = &content[..fitting - MARK_BYTES];
-            let mark = cut_mark((content.len() - head.len()) as u64);
-            Some((".base64", BASE64_STANDARD.encode([head, mark.as_bytes()].concat())))
-        }
-    }
+    let transcript = atif::transcript(&report.trajectory, &session_id, &report.agent_name, request.model_name());
+    let cuts = [Text("steps"), Items("steps", 1)];
+    bundle.add(known("transcript.json"), json_to_fit(transcript, bundle.room(DOCUMENT_BYTES), "notes", &cuts));
 }
 
 fn manifest(exchange: &Exchange, artifacts: &Artifacts) -> String {
-    let kind = |path: &str| match path {
+    let mut entries = Vec::new();
+    let mut aggregate_bytes = 0;
+    for (path, content) in artifacts {
+        let Some(kind) = manifest_kind(path) else { continue };
+        let (size, checksum) = (content.len(), Ref::of(content));
+        entries.push(json!({"path": path, "kind": kind, "size_bytes": size, "checksum": checksum, "utf8": true}));
+        aggregate_bytes += size;
+    }
+    json!({
+        "schema_version": "assay-pier-artifact-manifest/0.2.0",
+        "exchange": exchange,
+        "entries": entries,
+        "aggregate_bytes": aggregate_bytes,
+    })
+    .to_string()
+}
+
+fn manifest_kind(path: &str) -> Option<&'static str> {
+    match path {
         "candidate.patch" => Some("patch"),
         "tree-digest.txt" => Some("tree_digest"),
         "result.json" => Some("result"),
         "configuration.json" => Some("configuration"),
         "trajectory.json" => Some("raw_trajectory"),
         "transcript.json" => Some("transcript"),
-        _ => (path == "candidate-index.json" || path.starts_with("candidate_files/")).then_some("candidate"),
-    };
-    let listed: Vec<_> = artifacts.iter().filter_map(|(path, content)| Some((path, kind(path)?, content))).collect();
-    let entry = |(path, kind, content): &(_, _, &String)| json!({"path": path, "kind": kind, "size_bytes": content.len(), "checksum": Ref::of(content), "utf8": true});
-    json!({
-        "schema_version": "assay-pier-artifact-manifest/0.2.0",
-        "exchange": exchange,
-        "entries": listed.iter().map(entry).collect::<Vec<_>>(),
-        "aggregate_bytes": listed.iter().map(|(_, _, content)| content.len()).sum::<usize>(),
-    })
-    .to_string()
+        "candidate-index.json" => Some("candidate"),
+        _ => path.starts_with("candidate_files/").then_some("candidate"),
+    }
 }
 
 fn known(path: &'static str) -> SafePath {

@@ -3,16 +3,19 @@
 
 mod artifacts;
 mod atif;
+mod bundle;
 mod call;
 mod cut;
+mod facts;
 mod ledger;
 mod store;
 mod trajectory;
 mod viewer;
 
-pub use artifacts::{Files, Report, assemble};
-pub use atif::*;
+pub use artifacts::{Report, assemble};
+pub use bundle::Files;
 pub use call::*;
+pub use facts::*;
 pub use ledger::*;
 pub use store::*;
 pub use trajectory::*;

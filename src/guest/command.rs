@@ -4,19 +4,21 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use pier_bridge::frames::{Excerpt, Program, Ran, Run};
+use pier_bridge::frames::{self, Excerpt, Ran, Run};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::{PipeFlags, pipe_with};
 
-use crate::process::{self, Child, Exit, Processes, Stdio};
-use crate::stream::Stream;
+use crate::processes::{self, Exit};
+use crate::spawn::{Child, Program, Spawner};
 
-/// Linux refuses an argument of 128 KiB, so a longer script is read from a file.
+/// Linux refuses a variable of 128 KiB, so a longer script is read from a file.
 const MAX_INLINE_SCRIPT_BYTES: usize = 100_000;
 const MAX_LINGERING_PIPES: usize = 256;
+/// A script stays out of the shell's arguments, or `pkill -f server` would match the shell that runs it.
+const RUN_SCRIPT: &str = r#"eval "unset _0; $_0""#;
 
 #[derive(Default)]
 pub struct Commands {
@@ -30,54 +32,53 @@ struct Running {
     child: Child,
     /// `None` once every writer has closed it.
     pipe: Option<File>,
-    deadline: Instant,
+    timeout: Duration,
     keep: usize,
-    ran: Ran,
+    output: Excerpt,
+    evicted_jobs: bool,
 }
 
 impl Commands {
-    pub fn start(
-        &mut self,
-        id: u32,
-        program: Program,
-        timeout: Duration,
-        keep: usize,
-        processes: &mut Processes,
-    ) -> io::Result<()> {
-        let mut script_file = None;
-        let (path, argv) = match program {
-            Program::Argv(argv) => (argv.first().and_then(|name| processes.find(name)), argv),
-            Program::Script(mut script) => {
+    pub fn start(&mut self, id: u32, run: Run, spawner: &mut Spawner) -> io::Result<()> {
+        let Run { program, timeout, keep, user, mut env } = run;
+        let (mut shell, mut script_file) = (None, None);
+        let argv = match program {
+            frames::Program::Argv(argv) => argv,
+            frames::Program::Script(mut script) => {
                 if script.len() > MAX_INLINE_SCRIPT_BYTES {
                     let file = script_file.insert(File::from(memfd_create("command", MemfdFlags::CLOEXEC)?));
                     file.write_all(script.as_bytes())?;
                     script = format!(". /proc/self/fd/{}", file.as_raw_fd());
                 }
-                let shell = processes.shell();
+                env.push(("_0".into(), script));
+                let path = shell.insert(spawner.variables.shell.clone().ok_or(ErrorKind::NotFound)?);
                 // Given its whole path, bash does not search the PATH for itself. The name is for its messages.
-                let path = shell.as_deref().and_then(|path| path.to_str()).unwrap_or("sh").to_owned();
-                let name = path.rsplit('/').next().unwrap_or_default().to_owned();
-                // The empty line keeps a script that starts with `-` from being read as an option.
-                let guard = if script.starts_with(['-', '+']) { "\n" } else { "" };
-                (shell, vec![path, "-c".into(), format!("{guard}{script}"), name])
+                let name = path.file_name().unwrap_or_default().to_string_lossy();
+                vec![path.to_string_lossy().into(), "-c".into(), RUN_SCRIPT.into(), name.into()]
             }
         };
-        let path = path.ok_or(ErrorKind::NotFound)?;
         let (pipe, output) = pipe_with(PipeFlags::CLOEXEC)?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
         let input = File::open("/dev/null")?;
-        let script = script_file.as_ref().map(File::as_fd);
-        let stdio = Stdio { input: input.as_fd(), output: output.as_fd(), script, is_terminal: false };
+        let program = Program {
+            argv: &argv,
+            path: shell.as_deref(),
+            env: &env,
+            user: user.as_deref(),
+            input: input.as_fd(),
+            output: output.as_fd(),
+            script: script_file.as_ref().map(File::as_fd),
+            on_terminal: false,
+        };
 
-        let mut child = processes.spawn(&path, &argv, &stdio);
+        let mut child = spawner.spawn(&program);
         let evicted_jobs = child.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         if evicted_jobs {
-            process::kill_all();
-            child = processes.spawn(&path, &argv, &stdio);
+            processes::kill_all();
+            child = spawner.spawn(&program);
         }
-        let ran = Ran { exit: None, output: Excerpt::default(), evicted_jobs };
-        let deadline = Instant::now() + timeout;
-        self.running = Some(Running { id, child: child?, pipe: Some(pipe.into()), deadline, keep, ran });
+        let (pipe, output) = (Some(pipe.into()), Excerpt::default());
+        self.running = Some(Running { id, child: child?, pipe, timeout, keep, output, evicted_jobs });
         Ok(())
     }
 
@@ -86,32 +87,26 @@ impl Commands {
         current.chain(&self.lingering).map(|pipe| PollFd::new(pipe, PollFlags::IN))
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.running.as_ref().map(|running| running.deadline)
-    }
-
-    pub fn pump(&mut self, exits: &[Exit], buffer: &mut [u8], stream: &Stream) {
+    /// `elapsed` is the running command's fair time. Returns its question's id and answer once it has ended.
+    pub fn pump(&mut self, exits: &[Exit], elapsed: Duration, buffer: &mut [u8]) -> Option<(u32, io::Result<Ran>)> {
         self.lingering.retain_mut(|pipe| !matches!(pipe.read(buffer), Ok(0)));
-        let Some(running) = &mut self.running else { return };
+        let running = self.running.as_mut()?;
         running.read(buffer);
-        let status = match running.child.status(exits) {
+        let exit = match running.child.status(exits) {
             Some(status) => status.map(Some),
-            None if Instant::now() < running.deadline => return,
+            None if elapsed < running.timeout => return None,
             None => {
                 running.child.kill_tree();
                 Ok(None)
             }
         };
-        // Only what is in the pipe now: a background job may never stop writing.
-        let mut waiting = running.pipe.as_ref().and_then(|pipe| rustix::io::ioctl_fionread(pipe).ok()).unwrap_or(0);
-        while waiting > 0 {
-            waiting = running.read(buffer).map_or(0, |count| waiting.saturating_sub(count as u64));
+        running.read_what_is_waiting(buffer);
+        let Running { id, pipe, output, evicted_jobs, .. } = self.running.take()?;
+        self.lingering.extend(pipe);
+        if self.lingering.len() > MAX_LINGERING_PIPES {
+            self.lingering.pop_front();
         }
-        if let Some(Running { id, pipe, ran, .. }) = self.running.take() {
-            stream.answer::<Run>(id, status.map(|exit| Ran { exit, ..ran }));
-            self.lingering.extend(pipe);
-            self.lingering.drain(..self.lingering.len().saturating_sub(MAX_LINGERING_PIPES));
-        }
+        Some((id, exit.map(|exit| Ran { exit, output, evicted_jobs, disk_is_full: false })))
     }
 }
 
@@ -121,7 +116,17 @@ impl Running {
         if count == 0 {
             self.pipe = None;
         }
-        self.ran.output.push(&buffer[..count], self.keep);
+        self.output.push(&buffer[..count], self.keep);
         Some(count)
+    }
+
+    /// Only what is in the pipe now: a background job may never stop writing.
+    fn read_what_is_waiting(&mut self, buffer: &mut [u8]) {
+        let Some(pipe) = &self.pipe else { return };
+        let mut waiting = rustix::io::ioctl_fionread(pipe).unwrap_or(0);
+        while waiting > 0 {
+            let Some(count) = self.read(buffer) else { return };
+            waiting = waiting.saturating_sub(count as u64);
+        }
     }
 }

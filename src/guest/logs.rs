@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,6 @@ use pier_bridge::frames::{FromGuest, LOGS, MAX_LOG_BYTES, MAX_LOG_FILES};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use crate::files::open_regular;
 use crate::stream::Stream;
 
 /// The longest wait between two looks. It alone applies once the host's inotify quota for uid 1000 is used up.
@@ -129,11 +128,23 @@ pub fn copy_newest(directory: &Path, prefix: &str, suffixes: &[String], to: &str
     };
     let mut target = open_regular(Path::new(to), File::options().write(true).create(true), LOGS)?;
     target.set_len(0)?;
-    io::copy(&mut File::open(newest)?.take(MAX_LOG_BYTES as u64), &mut target).map(drop)
+    let source = open_regular(&newest, File::options().read(true), &directory.to_string_lossy())?;
+    io::copy(&mut source.take(MAX_LOG_BYTES as u64), &mut target).map(drop)
+}
+
+/// Opens only a regular file of the directory's own file system, and never blocks, whatever a process has put there.
+pub fn open_regular(path: &Path, options: &mut fs::OpenOptions, directory: &str) -> io::Result<File> {
+    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY).open(path)?;
+    let metadata = file.metadata()?;
+    let is_inside = rustix::fs::fstatfs(&file)?.f_type == rustix::fs::statfs(directory)?.f_type;
+    if !metadata.is_file() || !is_inside {
+        return Err(io::Error::other("not a regular file"));
+    }
+    Ok(file)
 }
 
 /// Breadth first and never through a symlink. Also says whether that was all of them.
-fn regular_files(root: &Path, on_directory: impl Fn(&Path)) -> (Vec<(PathBuf, Metadata)>, bool) {
+pub fn regular_files(root: &Path, on_directory: impl Fn(&Path)) -> (Vec<(PathBuf, Metadata)>, bool) {
     let mut files = Vec::new();
     let mut directories = vec![root.to_owned()];
     let mut next = 0;

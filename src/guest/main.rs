@@ -5,155 +5,53 @@
 
 mod command;
 mod files;
+mod grading;
 mod harden;
 mod logs;
 mod observe;
 mod probe;
-mod process;
+mod processes;
+mod server;
+mod spawn;
+mod storage;
 mod stream;
 mod terminal;
+mod time;
+mod transfer;
 mod tunnel;
+mod users;
+mod variables;
 mod worktree;
 
-use std::io;
-use std::time::{Duration, Instant};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 
-use pier_bridge::frames::{
-    Ask, CopyNewest, Halt, Launch, Places, Prepare, ProcessQuestion, Run, SystemQuestion, ToGuest,
-};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
-use crate::command::Commands;
-use crate::logs::Logs;
-use crate::process::Processes;
-use crate::stream::Stream;
-use crate::terminal::Terminal;
-use crate::tunnel::Tunnel;
+use pier_bridge::frames::{PACK, PLACE, PRINT_VARIABLES, UNPACK};
 
 /// The most that one source gets to say before the others have their turn.
 const CHUNK_BYTES: usize = 64 << 10;
 
 fn main() -> io::Result<()> {
-    if let Some(name) = std::env::args().nth(1) {
-        return probe::run(&name);
-    }
-    harden::protect_from_agent()?;
-    let mut guest = Guest {
-        stream: Stream::open()?,
-        processes: Processes::new()?,
-        commands: Commands::default(),
-        session: None,
-        places: Places::default(),
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let Some((program, arguments)) = arguments.split_first() else {
+        harden::protect_from_agent()?;
+        return server::run();
     };
-    let mut buffer = vec![0; CHUNK_BYTES];
-    loop {
-        guest.wait();
-        guest.serve(&mut buffer)?;
+    match program.as_str() {
+        PACK => transfer::pack(arguments),
+        UNPACK => transfer::unpack(arguments),
+        PLACE => arguments.iter().try_for_each(|directory| transfer::place(directory.as_ref())),
+        PRINT_VARIABLES => print_variables(),
+        probe => probe::run(probe),
     }
 }
 
-struct Guest {
-    stream: Stream,
-    processes: Processes,
-    commands: Commands,
-    session: Option<Session>,
-    places: Places,
-}
-
-/// What only an installed agent needs.
-struct Session {
-    terminal: Terminal,
-    tunnel: Tunnel,
-    logs: Logs,
-}
-
-impl Guest {
-    fn wait(&self) {
-        let mut sources = vec![PollFd::from_borrowed_fd(rustix::stdio::stdin(), PollFlags::IN), self.processes.exits()];
-        sources.extend(self.commands.sources());
-        let mut wake = self.stream.lease_end.min(self.commands.deadline().unwrap_or(self.stream.lease_end));
-        if let Some(Session { terminal, tunnel, logs }) = &self.session {
-            sources.extend([terminal.source()].into_iter().chain(tunnel.sources()).chain(logs.source()));
-            wake = wake.min(logs.next_look());
-        }
-        poll_until(&mut sources, wake);
+fn print_variables() -> io::Result<()> {
+    let mut output = format!("\0{PRINT_VARIABLES}\0").into_bytes();
+    for (name, value) in std::env::vars_os() {
+        output.extend([name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat());
     }
-
-    /// Everything here is non-blocking, so it is all tried on every turn.
-    fn serve(&mut self, buffer: &mut [u8]) -> io::Result<()> {
-        self.stream.read(buffer);
-        while let Some(message) = self.stream.next()? {
-            match (message, &mut self.session) {
-                (ToGuest::Lease(duration), _) => self.stream.renew(duration),
-                (ToGuest::Ask(id, request), _) => self.begin(id, request, buffer),
-                (ToGuest::Keys(keys), Some(session)) => session.terminal.type_in(&keys),
-                (ToGuest::KeysEnded, Some(session)) => session.terminal.leave_unattended(),
-                (ToGuest::Resize(size), Some(session)) => session.terminal.resize(size),
-                (ToGuest::Tunnel(id, bytes), Some(session)) => session.tunnel.deliver(id, bytes),
-                (_, None) => {}
-            }
-        }
-        let exits = self.processes.reap();
-        self.commands.pump(&exits, buffer, &self.stream);
-        if let Some(Session { terminal, tunnel, logs }) = &mut self.session {
-            logs.pump(buffer, &self.stream);
-            tunnel.pump(buffer, &self.stream);
-            terminal.pump(&exits, buffer, &self.stream);
-        }
-        Ok(())
-    }
-
-    fn begin(&mut self, id: u32, question: Ask, buffer: &mut [u8]) {
-        let stream = &self.stream;
-        match question {
-            Ask::System(SystemQuestion::Prepare(Prepare { places, env })) => {
-                let has_shell = self.processes.set_env(env, &places.working_copy);
-                stream.answer::<Prepare>(id, Ok(observe::sandbox(has_shell, &places)));
-                self.places = places;
-            }
-            Ask::System(SystemQuestion::Halt(Halt)) => {
-                process::kill_all();
-                self.commands = Commands::default();
-                if let Some(session) = &mut self.session {
-                    session.terminal.drain(buffer, stream);
-                    session.logs.send_everything(stream);
-                }
-                stream.answer::<Halt>(id, Ok(observe::vitals(&self.places)));
-            }
-            Ask::Process(ProcessQuestion::Run(Run { program, timeout, keep, .. })) => {
-                if let Err(error) = self.commands.start(id, program, timeout, keep, &mut self.processes) {
-                    stream.answer::<Run>(id, Err(error));
-                }
-            }
-            Ask::Process(ProcessQuestion::Launch(launch)) => match Session::start(id, launch, &mut self.processes) {
-                Ok(session) => self.session = Some(session),
-                Err(error) => stream.answer::<Launch>(id, Err(error)),
-            },
-            Ask::Process(ProcessQuestion::CopyNewest(CopyNewest { directory, prefix, suffixes, to })) => {
-                let directory = self.processes.home().join(directory);
-                stream.answer::<CopyNewest>(id, logs::copy_newest(&directory, &prefix, &suffixes, &to));
-            }
-            Ask::File(question) => files::answer(id, question, &self.places, stream),
-            Ask::Tree(question) => worktree::answer(id, question, &self.places, stream),
-        }
-    }
-}
-
-impl Session {
-    fn start(id: u32, launch: Launch, processes: &mut Processes) -> io::Result<Self> {
-        launch.directories.iter().try_for_each(std::fs::create_dir_all)?;
-        launch.files.iter().try_for_each(|(path, content)| std::fs::write(path, content))?;
-        let (tunnel, logs) = (Tunnel::listen()?, Logs::new());
-        Ok(Self {
-            tunnel,
-            logs,
-            terminal: Terminal::start(id, &launch.argv, launch.attended.map(|it| it.size), processes)?,
-        })
-    }
-}
-
-fn poll_until(sources: &mut [PollFd], wake: Instant) {
-    let timeout = wake.saturating_duration_since(Instant::now()).min(Duration::from_secs(60));
-    // An interrupted wait only makes the caller look early.
-    let _ = poll(sources, Timespec::try_from(timeout).ok().as_ref());
+    let mut stdout = io::stdout();
+    stdout.write_all(&output)?;
+    stdout.flush()
 }

@@ -3,22 +3,27 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use pier_bridge::frames::{Observed, Places, Vitals};
+use pier_bridge::frames::{Observed, Places};
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
 
 const CGROUP: &str = "/sys/fs/cgroup";
 
-pub fn sandbox(has_shell: bool, places: &Places) -> Observed {
+/// What depends on the agent's user is left for the caller to fill in.
+pub fn sandbox(places: &Places) -> Observed {
     let status = read("/proc/self/status");
+    let capabilities = |name| word_after(&status, name).and_then(|hex| u64::from_str_radix(hex, 16).ok());
+    let all_capabilities = ["CapEff:", "CapPrm:", "CapBnd:"].map(|name| capabilities(name).unwrap_or(u64::MAX));
     let memory_bytes = cgroup_number("memory.max", "memory/memory.limit_in_bytes").unwrap_or(0);
     Observed {
         uid: rustix::process::geteuid().as_raw(),
         gid: rustix::process::getegid().as_raw(),
-        unprivileged: ["CapEff:", "CapPrm:", "CapBnd:"].iter().all(|name| field(&status, name) == Some(0))
-            && field(&status, "NoNewPrivs:") == Some(1),
+        capabilities: all_capabilities.into_iter().fold(0, |all, set| all | set),
+        no_new_privileges: field(&status, "NoNewPrivs:") == Some(1),
         root_read_only: read_only("/"),
         package_read_only: read_only(&places.package),
+        guest_proc_read_only: read_only("/proc/1/oom_score_adj"),
         submission_tmpfs_bytes: tmpfs_bytes(places.submission()),
         scratch_tmpfs_bytes: tmpfs_bytes(&places.scratch),
         only_loopback: only_loopback(),
@@ -28,29 +33,45 @@ pub fn sandbox(has_shell: bool, places: &Places) -> Observed {
             || cgroup("memory.swap.max").trim() == "0"
             || cgroup("memory/memory.memsw.limit_in_bytes").trim().parse() == Ok(memory_bytes),
         pids: cgroup_number("pids.max", "pids/pids.max").unwrap_or(0),
-        has_shell,
+        ..Observed::default()
     }
 }
 
-pub fn vitals(places: &Places) -> Vitals {
-    let free = |path: &str| statvfs(path).map_or(0, |stats| stats.f_bavail * stats.f_frsize);
-    Vitals {
-        peak_memory_bytes: cgroup_number("memory.peak", "memory/memory.max_usage_in_bytes"),
-        submission_free_bytes: free(places.submission()),
-        scratch_free_bytes: free(&places.scratch),
-    }
+pub fn peak_memory_bytes() -> Option<u64> {
+    cgroup_number("memory.peak", "memory/memory.max_usage_in_bytes")
 }
 
-/// Read for every answer, so the file stays open.
+/// A write that failed leaves part of a block, so "full" is under 1 MiB free.
+pub fn is_full(path: &str) -> bool {
+    statvfs(path).is_ok_and(|stats| stats.f_bavail * stats.f_frsize < 1 << 20)
+}
+
 pub fn oom_kills() -> u64 {
-    static EVENTS: LazyLock<Option<File>> = LazyLock::new(|| {
-        ["memory.events", "memory/memory.oom_control"]
-            .iter()
-            .find_map(|file| File::open(format!("{CGROUP}/{file}")).ok())
-    });
-    let mut text = [0; 512];
-    let length = EVENTS.as_ref().and_then(|events| events.read_at(&mut text, 0).ok()).unwrap_or(0);
-    field(&String::from_utf8_lossy(&text[..length]), "oom_kill ").unwrap_or(0)
+    static EVENTS: LazyLock<Counter> = LazyLock::new(|| Counter::open("memory.events", "memory/memory.oom_control"));
+    field(&EVENTS.read(), "oom_kill ").unwrap_or(0)
+}
+
+/// By all of the sandbox's processes, the dead ones too.
+pub fn cpu_used() -> Option<Duration> {
+    static USAGE: LazyLock<Counter> = LazyLock::new(|| Counter::open("cpu.stat", "cpuacct/cpuacct.usage"));
+    let text = USAGE.read();
+    let v2 = field(&text, "usage_usec ").map(Duration::from_micros);
+    v2.or_else(|| text.trim().parse().ok().map(Duration::from_nanos))
+}
+
+/// A file of the cgroup that is read for every command, and so stays open.
+struct Counter(Option<File>);
+
+impl Counter {
+    fn open(v2: &str, v1: &str) -> Self {
+        Self([v2, v1].iter().find_map(|file| File::open(format!("{CGROUP}/{file}")).ok()))
+    }
+
+    fn read(&self) -> String {
+        let mut text = [0; 512];
+        let length = self.0.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
+        String::from_utf8_lossy(&text[..length]).into_owned()
+    }
 }
 
 fn cpus() -> Option<f64> {
@@ -88,5 +109,9 @@ fn read(path: &str) -> String {
 }
 
 fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
+    word_after(text, name)?.parse().ok()
+}
+
+fn word_after<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()
 }

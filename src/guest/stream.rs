@@ -1,19 +1,23 @@
 //! The guest's end of the attach stream. When the bridge is gone or frozen, the guest exits and the sandbox with it.
 
+use std::cell::Cell;
 use std::io;
 use std::time::{Duration, Instant};
 
-use pier_bridge::frames::{Decoder, FromGuest, Question, ToGuest, encode};
-use rustix::event::{PollFd, PollFlags};
+use pier_bridge::frames::{Decoder, FromGuest, Question, TimeReport, ToGuest, encode};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::stdio::{stdin, stdout};
 
-use crate::{observe, poll_until};
+use crate::observe;
 
 const FIRST_LEASE: Duration = Duration::from_secs(120);
+/// How far a deadline can be overrun before the bridge learns of it.
+const REPORT_TIME_AFTER: Duration = Duration::from_millis(400);
 
 pub struct Stream {
     decoder: Decoder,
+    unreported: Cell<TimeReport>,
     pub lease_end: Instant,
 }
 
@@ -21,7 +25,7 @@ impl Stream {
     pub fn open() -> io::Result<Self> {
         rustix::io::ioctl_fionbio(stdin(), true)?;
         rustix::io::ioctl_fionbio(stdout(), true)?;
-        Ok(Self { decoder: Decoder::default(), lease_end: Instant::now() + FIRST_LEASE })
+        Ok(Self { decoder: Decoder::default(), unreported: Cell::default(), lease_end: Instant::now() + FIRST_LEASE })
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) {
@@ -49,7 +53,20 @@ impl Stream {
     pub fn answer<Q: Question>(&self, id: u32, answer: io::Result<Q::Answer>) {
         let encoded = answer.and_then(|answer| postcard::to_stdvec(&answer).map_err(io::Error::other));
         let answer = encoded.map(Into::into).map_err(|error| error.to_string());
-        self.send(&FromGuest::Answer { id, oom_kills: observe::oom_kills(), answer });
+        self.send(&FromGuest::Answer { id, oom_kills: observe::oom_kills(), time: self.unreported.take(), answer });
+    }
+
+    pub fn note_time(&self, worked: Duration, starved: Duration) {
+        let earlier = self.unreported.get();
+        let report = TimeReport { worked: earlier.worked + worked, starved: earlier.starved + starved };
+        self.unreported.set(report);
+        if report.worked + report.starved >= REPORT_TIME_AFTER {
+            self.report_time();
+        }
+    }
+
+    pub fn report_time(&self) {
+        self.send(&FromGuest::Time(self.unreported.take()));
     }
 
     pub fn send(&self, message: &FromGuest) {
@@ -70,4 +87,10 @@ impl Stream {
             }
         }
     }
+}
+
+pub fn poll_until(sources: &mut [PollFd], wake: Instant) {
+    let timeout = wake.saturating_duration_since(Instant::now()).min(Duration::from_secs(60));
+    // An interrupted wait only makes the caller look early.
+    let _ = poll(sources, Timespec::try_from(timeout).ok().as_ref());
 }

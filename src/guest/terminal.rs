@@ -1,23 +1,24 @@
 //! The pseudo-terminal that an installed agent runs on.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
-use pier_bridge::frames::{FromGuest, Launch, TerminalSize};
+use pier_bridge::frames::{Attended, FromGuest, TerminalSize};
 use rustix::event::{PollFd, PollFlags};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use crate::poll_until;
-use crate::process::{Child, Exit, Processes, Stdio};
-use crate::stream::Stream;
+use crate::processes::Exit;
+use crate::spawn::{Child, Program, Spawner};
+use crate::stream::{Stream, poll_until};
 
 const UNATTENDED_SIZE: TerminalSize = TerminalSize { rows: 40, columns: 160 };
 const END_OF_INPUT: &[u8] = b"\x04";
-const MAX_TYPED_AHEAD_BYTES: usize = 4 << 20;
+const END_OF_INPUT_PERIOD: Duration = Duration::from_millis(100);
 
 pub struct Terminal {
     id: u32,
@@ -25,60 +26,88 @@ pub struct Terminal {
     master: File,
     /// Held open so that the master never reports a hang-up.
     slave: OwnedFd,
+    input: Input,
+    /// Not yet taken by the program. It is the user's own input, so it is kept whole.
     typed: BytesMut,
-    /// Set when nobody is at the keyboard.
-    next_end_of_input: Option<Instant>,
+}
+
+enum Input {
+    Keyboard,
+    /// Nobody is at the keyboard. It says when to offer the next end of input.
+    Unattended(Instant),
+    Pipe {
+        pipe: File,
+        has_ended: bool,
+    },
+    ClosedPipe,
 }
 
 impl Terminal {
-    pub fn start(
-        id: u32,
-        argv: &[String],
-        attended: Option<TerminalSize>,
-        processes: &mut Processes,
-    ) -> io::Result<Self> {
-        let program = argv.first().and_then(|name| processes.find(name));
-        let program = program.ok_or_else(|| io::Error::other("no such executable"))?;
+    pub fn start(id: u32, argv: &[String], attended: Option<Attended>, spawner: &mut Spawner) -> io::Result<Self> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = openpt(flags)?;
         unlockpt(&master)?;
         let slave = ioctl_tiocgptpeer(&master, flags)?;
         rustix::io::ioctl_fionbio(&master, true)?;
-        tcsetwinsize(&master, winsize(attended.unwrap_or(UNATTENDED_SIZE)))?;
-        let stdio = Stdio { input: slave.as_fd(), output: slave.as_fd(), script: None, is_terminal: true };
-        let agent = processes.spawn(&program, argv, &stdio)?;
-        let next_end_of_input = attended.is_none().then(Instant::now);
-        Ok(Self { id, agent, master: master.into(), slave, typed: BytesMut::new(), next_end_of_input })
+        tcsetwinsize(&master, winsize(attended.map_or(UNATTENDED_SIZE, |attended| attended.size)))?;
+        let (input, program_input) = match attended {
+            None => (Input::Unattended(Instant::now()), slave.try_clone()?),
+            Some(Attended { input_is_piped: false, .. }) => (Input::Keyboard, slave.try_clone()?),
+            Some(Attended { input_is_piped: true, .. }) => {
+                let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+                rustix::io::ioctl_fionbio(&writer, true)?;
+                (Input::Pipe { pipe: writer.into(), has_ended: false }, reader)
+            }
+        };
+        let agent = spawner.spawn(&Program {
+            argv,
+            path: None,
+            env: &[],
+            user: None,
+            input: program_input.as_fd(),
+            output: slave.as_fd(),
+            script: None,
+            on_terminal: true,
+        })?;
+        Ok(Self { id, agent, master: master.into(), slave, input, typed: BytesMut::new() })
     }
 
-    pub fn source(&self) -> PollFd<'_> {
-        PollFd::new(&self.master, if self.typed.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT })
+    pub fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let writable = (!self.typed.is_empty()).then(|| PollFd::new(self.input_file(), PollFlags::OUT));
+        [PollFd::new(&self.master, PollFlags::IN)].into_iter().chain(writable)
+    }
+
+    fn input_file(&self) -> &File {
+        match &self.input {
+            Input::Pipe { pipe, .. } => pipe,
+            _ => &self.master,
+        }
     }
 
     pub fn type_in(&mut self, keys: &[u8]) {
-        if self.typed.len() < MAX_TYPED_AHEAD_BYTES {
+        if !matches!(self.input, Input::ClosedPipe) {
             self.typed.extend_from_slice(keys);
         }
     }
 
     pub fn leave_unattended(&mut self) {
-        self.next_end_of_input = Some(Instant::now() + Duration::from_millis(100));
+        match &mut self.input {
+            Input::Keyboard => self.input = Input::Unattended(Instant::now() + END_OF_INPUT_PERIOD),
+            Input::Pipe { has_ended, .. } => *has_ended = true,
+            Input::Unattended(_) | Input::ClosedPipe => {}
+        }
     }
 
     pub fn resize(&self, size: TerminalSize) {
         let _ = tcsetwinsize(&self.master, winsize(size));
     }
 
-    pub fn pump(&mut self, exits: &[Exit], buffer: &mut [u8], stream: &Stream) {
+    /// Returns the question's id and the agent's exit status, once it has ended.
+    pub fn pump(&mut self, exits: &[Exit], buffer: &mut [u8], stream: &Stream) -> Option<(u32, io::Result<i32>)> {
+        self.pass_on_input();
         self.offer_end_of_input();
-        if !self.typed.is_empty() {
-            let written = self.master.write(&self.typed).unwrap_or(0);
-            self.typed.advance(written);
-        }
         self.drain(buffer, stream);
-        if let Some(status) = self.agent.status(exits) {
-            stream.answer::<Launch>(self.id, status);
-        }
+        Some((self.id, self.agent.status(exits)?))
     }
 
     /// Forwards a buffer's worth, which is more than a terminal holds.
@@ -92,16 +121,32 @@ impl Terminal {
         }
     }
 
-    /// Keeps one Ctrl-D waiting, so that a prompt fails at once instead of using up the trial's time.
+    fn pass_on_input(&mut self) {
+        if self.typed.is_empty() {
+            return;
+        }
+        match self.input_file().write(&self.typed) {
+            Ok(count) => self.typed.advance(count),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => self.typed.clear(),
+        }
+    }
+
+    /// Closes a pipe. On a terminal it keeps one Ctrl-D waiting, so that a prompt fails instead of using up the time.
     fn offer_end_of_input(&mut self) {
         let now = Instant::now();
-        if self.next_end_of_input.is_some_and(|due| due <= now) {
-            self.next_end_of_input = Some(now + Duration::from_millis(100));
-            let mut unread = [PollFd::new(&self.slave, PollFlags::IN)];
-            poll_until(&mut unread, now);
-            if unread[0].revents().is_empty() && self.typed.is_empty() {
-                let _ = self.master.write(END_OF_INPUT);
+        match self.input {
+            _ if !self.typed.is_empty() => {}
+            Input::Pipe { has_ended: true, .. } => self.input = Input::ClosedPipe,
+            Input::Unattended(due) if due <= now => {
+                self.input = Input::Unattended(now + END_OF_INPUT_PERIOD);
+                let mut unread = [PollFd::new(&self.slave, PollFlags::IN)];
+                poll_until(&mut unread, now);
+                if unread[0].revents().is_empty() {
+                    let _ = self.master.write(END_OF_INPUT);
+                }
             }
+            _ => {}
         }
     }
 }

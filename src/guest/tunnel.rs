@@ -3,21 +3,24 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::time::Instant;
 
 use bytes::{Buf, Bytes, BytesMut};
-use pier_bridge::frames::{FromGuest, MAX_CONNECTIONS, RELAY_PORT};
+use pier_bridge::frames::{CALL_BEGINS_AFTER, FromGuest, MAX_CONNECTIONS, RELAY_PORT};
 use rustix::event::{PollFd, PollFlags};
 
 use crate::stream::Stream;
 
 pub struct Tunnel {
-    listener: TcpListener,
+    /// `None` once the agent has ended.
+    listener: Option<TcpListener>,
     connections: BTreeMap<u32, Connection>,
     next_id: u32,
 }
 
 struct Connection {
     socket: TcpStream,
+    opened: Instant,
     unwritten: BytesMut,
     agent_is_done: bool,
     bridge_is_done: bool,
@@ -27,12 +30,23 @@ impl Tunnel {
     pub fn listen() -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, RELAY_PORT))?;
         listener.set_nonblocking(true)?;
-        Ok(Self { listener, connections: BTreeMap::new(), next_id: 0 })
+        Ok(Self { listener: Some(listener), connections: BTreeMap::new(), next_id: 0 })
+    }
+
+    pub fn close(&mut self) {
+        self.listener = None;
+        self.connections.clear();
     }
 
     /// Past the limit, new connections wait in the listener's backlog.
-    fn has_room(&self) -> bool {
-        self.connections.len() < MAX_CONNECTIONS
+    fn listener_with_room(&self) -> Option<&TcpListener> {
+        self.listener.as_ref().filter(|_| self.connections.len() < MAX_CONNECTIONS)
+    }
+
+    /// From when on the agent counts as waiting for a model, if the bridge owes it an answer.
+    pub fn call_begins(&self) -> Option<Instant> {
+        let unanswered = self.connections.values().filter(|connection| !connection.bridge_is_done);
+        unanswered.map(|connection| connection.opened + CALL_BEGINS_AFTER).min()
     }
 
     pub fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -42,7 +56,7 @@ impl Tunnel {
             flags.set(PollFlags::OUT, !connection.unwritten.is_empty());
             (!flags.is_empty()).then(|| PollFd::new(&connection.socket, flags))
         });
-        sockets.chain(self.has_room().then(|| PollFd::new(&self.listener, PollFlags::IN)))
+        sockets.chain(self.listener_with_room().map(|listener| PollFd::new(listener, PollFlags::IN)))
     }
 
     pub fn deliver(&mut self, id: u32, bytes: Option<Bytes>) {
@@ -54,14 +68,21 @@ impl Tunnel {
     }
 
     pub fn pump(&mut self, buffer: &mut [u8], stream: &Stream) {
-        if self.has_room()
-            && let Ok((socket, _)) = self.listener.accept()
+        if let Some(listener) = self.listener_with_room()
+            && let Ok((socket, _)) = listener.accept()
             && socket.set_nonblocking(true).and_then(|()| socket.set_nodelay(true)).is_ok()
         {
             self.next_id = self.next_id.wrapping_add(1);
-            let connection =
-                Connection { socket, unwritten: BytesMut::new(), agent_is_done: false, bridge_is_done: false };
+            let connection = Connection {
+                socket,
+                opened: Instant::now(),
+                unwritten: BytesMut::new(),
+                agent_is_done: false,
+                bridge_is_done: false,
+            };
             self.connections.insert(self.next_id, connection);
+            // The call may hold the clock, and work that is reported then does not count.
+            stream.report_time();
             stream.send(&FromGuest::Connected(self.next_id));
         }
         self.connections.retain(|id, connection| connection.pump(*id, buffer, stream));

@@ -3,43 +3,49 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bollard::models::ContainerCreateBody;
 use bollard::query_parameters::CreateContainerOptions;
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::engine::{Engine, status, while_alive};
+use super::client::status;
+use super::daemon::Daemon;
+use super::loss::Removal;
 use super::{spec, sweep};
 
-#[derive(Clone)]
+const RETRY_PAUSE: Duration = Duration::from_secs(3);
+
 pub struct Container {
     pub name: String,
-    state: State,
+    daemon: Arc<Daemon>,
+    state: Mutex<State>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Absent,
-    /// The engine was asked and did not answer, so the container may still appear.
+    /// The engine was asked and has not answered, so the container may still appear.
     Unknown,
     Created,
 }
 
-/// Like `Container::remove`, for a volume that no container of its own has used.
-pub async fn remove_volume(engine: &Arc<Engine>, volume: String) -> Result<(), String> {
-    Container { name: String::new(), state: State::Absent }.remove(engine, vec![volume]).await
-}
-
 impl Container {
-    pub fn named(prefix: &str) -> Self {
-        Self { name: spec::fresh_name(prefix), state: State::Absent }
+    pub fn named(prefix: &str, daemon: Arc<Daemon>) -> Arc<Self> {
+        Arc::new(Self { name: spec::fresh_name(prefix), daemon, state: Mutex::new(State::Absent) })
+    }
+
+    /// By the engine's last word.
+    pub fn exists(&self) -> bool {
+        *self.state.lock() == State::Created
     }
 
     /// Must not be abandoned halfway: only the answer tells whether there is something to remove.
-    pub async fn create(&mut self, engine: &Engine, body: ContainerCreateBody) -> Result<()> {
+    pub async fn create(&self, body: ContainerCreateBody) -> Result<()> {
+        let client = &self.daemon.client;
         let options = CreateContainerOptions { name: Some(self.name.clone()), ..Default::default() };
-        let result = engine.call(engine.docker.create_container(Some(options), body)).await;
-        self.state = match &result {
+        let result = client.call(client.docker.create_container(Some(options), body)).await;
+        *self.state.lock() = match &result {
             Ok(_) => State::Created,
             Err(error) if status(error).is_some() => State::Absent,
             Err(_) => State::Unknown,
@@ -47,35 +53,40 @@ impl Container {
         result.map(drop).context("cannot create the container")
     }
 
-    /// `Ok` once the engine has confirmed that the container and the volumes are gone. Otherwise the tries go on in
-    /// the background, for as long as the process lives.
-    pub async fn remove(self, engine: &Arc<Engine>, volumes: Vec<String>) -> Result<(), String> {
-        let removal = async {
-            if self.state == State::Unknown {
-                bail!("the Docker engine never said whether it created a container");
-            }
-            self.remove_once(engine, &volumes).await
+    /// Removes it, and then the volumes. If that is not confirmed, the tries go on for as long as the process lives.
+    pub async fn remove(self: Arc<Self>, volumes: Vec<String>) -> Removal {
+        let state = *self.state.lock();
+        let (why, confirmations_wanted) = match state {
+            // A create that was held up can still arrive after the engine has denied that the container exists.
+            State::Unknown => ("the Docker engine never said whether it created a container".into(), 20),
+            State::Absent | State::Created => match self.remove_once(&volumes).await {
+                Ok(()) => return Removal::Confirmed,
+                Err(error) => (format!("{error:#}"), 1),
+            },
         };
-        let Err(error) = removal.await else { return Ok(()) };
-        // A create that was held up can still arrive after the engine has denied that the container exists.
-        let mut confirmations_wanted = if self.state == State::Unknown { 20 } else { 1 };
-        let engine = engine.clone();
         tokio::spawn(async move {
-            while confirmations_wanted > 0 {
-                sleep(Duration::from_secs(3)).await;
-                confirmations_wanted -= u32::from(self.remove_once(&engine, &volumes).await.is_ok());
+            for _ in 0..confirmations_wanted {
+                sleep(RETRY_PAUSE).await;
+                while self.remove_once(&volumes).await.is_err() {
+                    sleep(RETRY_PAUSE).await;
+                }
             }
         });
-        Err(format!("{error:#}"))
+        Removal::Unconfirmed(why)
     }
 
-    async fn remove_once(&self, engine: &Engine, volumes: &[String]) -> Result<()> {
-        if self.state != State::Absent {
-            let _turn = while_alive(&engine.docker, engine.removals.acquire()).await?;
-            sweep::remove_container(&engine.docker, &self.name).await?;
+    async fn remove_once(&self, volumes: &[String]) -> Result<()> {
+        let client = &self.daemon.client;
+        let state = *self.state.lock();
+        if state != State::Absent {
+            let _turn = client.while_alive(self.daemon.removals.acquire()).await?;
+            sweep::remove_container(client, &self.name).await?;
+        }
+        if state == State::Created {
+            *self.state.lock() = State::Absent;
         }
         for volume in volumes {
-            sweep::remove_volume(&engine.docker, volume).await?;
+            sweep::remove_volume(client, volume).await?;
         }
         Ok(())
     }

@@ -1,38 +1,26 @@
-//! The connection to Docker. No call to it can hang.
+//! One Docker engine: its size, its images, and what all sandboxes share in it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
-use bollard::Docker;
-use bollard::errors::Error;
+use anyhow::Result;
 use bollard::models::SystemInfoCgroupVersionEnum;
 use tokio::sync::{Mutex, Semaphore};
-use tokio::time::{sleep, timeout};
-use tokio_util::task::TaskTracker;
 
-use super::delivery::Depot;
-use super::image::Image;
-use super::sweep::Keeper;
-use crate::contract::{MIB, Ref};
-
-/// A busy engine can take long over a call, so only one that also ignores a ping counts as gone.
-const PING_AFTER: Duration = Duration::from_secs(2);
-const PING_TIMEOUT: Duration = Duration::from_secs(6);
-const CALL_TIMEOUT: Duration = Duration::from_secs(45);
-pub(super) const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+use super::client::Client;
+use super::daemon::Daemon;
+use super::image::{Image, Images};
+use super::plan::Plan;
+use super::spec;
+use super::tools::Tools;
+use super::uploads::{QueuedPackage, Uploads};
+use super::volumes::{PackageContent, Volumes};
+use crate::contract::{MIB, Request};
 
 pub struct Engine {
-    pub(super) docker: Docker,
-    pub(super) image: Image,
-    pub(super) depot: Depot,
-    pub(super) keeper: Keeper,
-    pub(super) cgroup_v2: bool,
-    /// Starting more containers at once than this only makes each of them slower.
-    pub(super) launches: Semaphore,
-    pub(super) removals: Semaphore,
-    /// What has to end before the process does.
-    pub(super) chores: TaskTracker,
+    pub(super) daemon: Arc<Daemon>,
+    pub(super) uploads: Arc<Uploads>,
+    images: Arc<Images>,
     pub version: String,
     pub cpus: u32,
     pub memory_mb: u32,
@@ -41,27 +29,18 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub async fn connect(image: Option<&str>) -> Result<Arc<Self>> {
-        let reach = async {
-            let docker = Docker::connect_with_defaults()?.with_timeout(UPLOAD_TIMEOUT);
-            let docker = timeout(PING_TIMEOUT, docker.negotiate_version()).await.context("it does not answer")??;
-            anyhow::Ok(docker)
-        };
-        let docker = reach.await.map_err(|error| {
-            anyhow!("cannot reach the Docker engine ({error:#}); start Docker, or point DOCKER_HOST at a unix:// or tcp:// one")
-        })?;
-        let (info, image) = tokio::try_join!(call(&docker, docker.info()), Image::resolve(&docker, image))?;
+    pub async fn connect(tools: Option<Arc<Tools>>) -> Result<Arc<Self>> {
+        let client = Client::connect().await?;
+        let info = client.call(client.docker.info()).await?;
         let cpus = info.ncpu.unwrap_or(1) as u32;
         let memory_mb = (info.mem_total.unwrap_or(0) as u64 / MIB) as u32;
+        let cgroup_v2 = info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2);
+        let images = Arc::new(Images::new(client.clone()));
+        let daemon = Arc::new(Daemon::new(client, cpus, cgroup_v2));
         Ok(Arc::new(Self {
-            keeper: Keeper::new(docker.clone()),
-            depot: Depot::new(),
-            docker,
-            image,
-            cgroup_v2: info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2),
-            launches: Semaphore::new(2 * cpus as usize + 2),
-            removals: Semaphore::new(4 * cpus as usize + 4),
-            chores: TaskTracker::new(),
+            uploads: Arc::new(Uploads::new(Volumes::new(daemon.clone(), images.clone(), tools))),
+            daemon,
+            images,
             version: info.server_version.unwrap_or_default(),
             cpus,
             memory_mb,
@@ -69,100 +48,65 @@ impl Engine {
         }))
     }
 
-    pub fn image_id(&self) -> &Ref {
-        &self.image.id
+    /// `None` is the empty image.
+    pub async fn image(&self, name: Option<&str>) -> Result<Arc<Image>> {
+        self.images.find(name).await
+    }
+
+    /// Offers a queued trial's package to the next upload. A repository in place needs none.
+    pub fn queue_package(&self, plan: &Plan, request: &Arc<Request>) -> Result<Option<Arc<QueuedPackage>>> {
+        if plan.places.in_place {
+            return Ok(None);
+        }
+        let mount_points = spec::package_mount_points(plan, &request.package)?;
+        Ok(Some(self.uploads.enqueue(PackageContent { request: request.clone(), mount_points })))
     }
 
     /// How many of this process's containers the engine lists.
     pub async fn own_containers(&self) -> Result<usize> {
-        self.keeper.own_containers().await
+        self.daemon.owner.own_containers().await
     }
 
-    pub(super) async fn call<T>(&self, request: impl Future<Output = Result<T, Error>>) -> Result<T> {
-        call(&self.docker, request).await
-    }
-
-    /// Removes what this process still has in the engine. The janitor takes over whatever does not fit `patience`.
     pub async fn close(&self, patience: Duration) {
-        self.chores.close();
-        let tidy = async {
-            self.chores.wait().await;
-            self.keeper.close().await;
-        };
-        let _ = timeout(patience, tidy).await;
+        self.daemon.close(patience).await;
     }
 }
-
-pub(super) async fn call<T>(docker: &Docker, request: impl Future<Output = Result<T, Error>>) -> Result<T> {
-    call_within(docker, CALL_TIMEOUT, request).await
-}
-
-pub(super) async fn call_within<T>(
-    docker: &Docker,
-    limit: Duration,
-    request: impl Future<Output = Result<T, Error>>,
-) -> Result<T> {
-    // Boxed, since bollard's futures are large and hundreds of trials hold ours.
-    let answer = while_alive(docker, timeout(limit, Box::pin(request))).await?;
-    Ok(answer.map_err(|_| anyhow!("the Docker engine did not answer within {} s", limit.as_secs()))??)
-}
-
-/// Gives up on `work` once the engine stops answering pings.
-pub(super) async fn while_alive<T>(docker: &Docker, work: impl Future<Output = T>) -> Result<T> {
-    let silence = async {
-        loop {
-            sleep(PING_AFTER).await;
-            if !answers(docker).await {
-                return anyhow!("the Docker engine stopped answering");
-            }
-        }
-    };
-    tokio::select! {
-        biased;
-        done = work => Ok(done),
-        error = silence => Err(error),
-    }
-}
-
-pub(super) async fn answers(docker: &Docker) -> bool {
-    matches!(timeout(PING_TIMEOUT, Box::pin(docker.ping())).await, Ok(Ok(_)))
-}
-
-/// The HTTP status, if the engine itself refused the call.
-pub(super) fn status(error: &anyhow::Error) -> Option<u16> {
-    match error.downcast_ref() {
-        Some(Error::DockerResponseServerError { status_code, .. }) => Some(*status_code),
-        _ => None,
-    }
-}
-
-type Connection = Result<Arc<Engine>, String>;
 
 /// Connects at the first need, and again for later lines if that failed.
 pub struct LazyEngine {
-    image: Option<String>,
-    last_try: Mutex<Option<(Instant, Connection)>>,
+    tools: Option<Arc<Tools>>,
+    connection: Mutex<Connection>,
+}
+
+enum Connection {
+    NotTried,
+    Failed { at: Instant, why: String },
+    Open(Arc<Engine>),
 }
 
 impl LazyEngine {
-    pub fn new(image: Option<String>) -> Self {
-        Self { image, last_try: Mutex::default() }
+    pub fn new(tools: Option<Arc<Tools>>) -> Self {
+        Self { tools, connection: Mutex::new(Connection::NotTried) }
     }
 
     /// A failure also answers everything that was already waiting, so that a batch does not time out line by line.
-    pub async fn get(&self, waiting_since: Instant) -> Connection {
-        let mut last_try = self.last_try.lock().await;
-        if let Some((ended, result)) = &*last_try
-            && (result.is_ok() || *ended > waiting_since)
-        {
-            return result.clone();
+    pub async fn get(&self, waiting_since: Instant) -> Result<Arc<Engine>, String> {
+        let mut connection = self.connection.lock().await;
+        match &*connection {
+            Connection::Open(engine) => return Ok(engine.clone()),
+            Connection::Failed { at, why } if *at > waiting_since => return Err(why.clone()),
+            Connection::Failed { .. } | Connection::NotTried => {}
         }
-        let result = Engine::connect(self.image.as_deref()).await.map_err(|error| format!("{error:#}"));
-        last_try.insert((Instant::now(), result)).1.clone()
+        let connected = Engine::connect(self.tools.clone()).await.map_err(|error| format!("{error:#}"));
+        *connection = match &connected {
+            Ok(engine) => Connection::Open(engine.clone()),
+            Err(why) => Connection::Failed { at: Instant::now(), why: why.clone() },
+        };
+        connected
     }
 
     pub async fn close(&self, patience: Duration) {
-        if let Some((_, Ok(engine))) = &*self.last_try.lock().await {
+        if let Connection::Open(engine) = &*self.connection.lock().await {
             engine.close(patience).await;
         }
     }

@@ -1,14 +1,17 @@
-//! Finds the sandbox image, or loads the empty one that is the default. It never pulls.
+//! Finds a trial's image, or loads the empty one that is the default.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bollard::Docker;
 use bollard::models::ImageInspect;
 use bollard::query_parameters::{ImportImageOptions, InspectImageOptions};
 use futures_util::TryStreamExt;
 use serde_json::json;
+use tokio::sync::Mutex;
 
 use super::archive::Archive;
-use super::engine::{call, status};
+use super::client::{Client, status};
 use crate::contract::Ref;
 
 /// The guest is built for the bridge's own architecture.
@@ -20,30 +23,59 @@ pub struct Image {
     /// What `identity` reports.
     pub id: Ref,
     /// What the engine calls it. An engine with the containerd store names the default image by another digest.
-    pub engine_id: String,
-    /// The paths that the image declares as `VOLUME`.
-    pub volumes: Vec<String>,
+    pub(super) engine_id: String,
+    /// The paths that it declares as `VOLUME`.
+    pub(super) volumes: BTreeSet<String>,
+    pub workdir: String,
+    pub user: String,
 }
 
-impl Image {
-    pub async fn resolve(docker: &Docker, name: Option<&str>) -> Result<Self> {
-        let Some(name) = name else { return Self::empty(docker).await.context("cannot load the default image") };
-        let Some(image) = inspect(docker, name).await.with_context(|| format!("--image {name}"))? else {
-            bail!("--image {name} is not in the engine, and the bridge never pulls; run `docker pull {name}` first");
+/// Each name is resolved once, so a tag that moves during a run changes nothing.
+pub struct Images {
+    client: Client,
+    resolved: Mutex<HashMap<Option<String>, Arc<Image>>>,
+}
+
+impl Images {
+    pub fn new(client: Client) -> Self {
+        Self { client, resolved: Mutex::default() }
+    }
+
+    pub async fn find(&self, name: Option<&str>) -> Result<Arc<Image>> {
+        let key = name.map(str::to_owned);
+        let mut resolved = self.resolved.lock().await;
+        if let Some(image) = resolved.get(&key) {
+            return Ok(image.clone());
+        }
+        let image = match name {
+            Some(name) => self.named(name).await?,
+            None => self.empty().await.context("cannot load the default image")?,
+        };
+        Ok(resolved.entry(key).or_insert(Arc::new(image)).clone())
+    }
+
+    async fn named(&self, name: &str) -> Result<Image> {
+        let Some(image) = self.inspect(name).await.with_context(|| format!("the image {name}"))? else {
+            bail!("the image {name} (--image or environment.image) is not in the engine; run `docker pull {name}`");
         };
         let platform = format!("{}/{}", image.os.unwrap_or_default(), image.architecture.unwrap_or_default());
         ensure!(
             platform == format!("linux/{ARCHITECTURE}"),
-            "--image {name} is for {platform}, but this bridge runs linux/{ARCHITECTURE} images"
+            "the image {name} is for {platform}, but this bridge runs linux/{ARCHITECTURE} images"
         );
         let engine_id = image.id.unwrap_or_default();
-        let id = Ref::try_from(engine_id.clone()).map_err(|error| anyhow!("the id of --image {name}: {error}"))?;
-        let volumes = image.config.and_then(|config| config.volumes).unwrap_or_default();
-        Ok(Self { id, engine_id, volumes })
+        let config = image.config.unwrap_or_default();
+        Ok(Image {
+            id: Ref::try_from(engine_id.clone()).map_err(|error| anyhow!("the id of the image {name}: {error}"))?,
+            engine_id,
+            volumes: config.volumes.iter().flatten().map(|path| clean(path)).collect(),
+            workdir: clean(&config.working_dir.unwrap_or_default()),
+            user: config.user.filter(|user| !user.is_empty()).unwrap_or("0".into()),
+        })
     }
 
     /// Its configuration holds no clock reading, so its id is the same everywhere.
-    async fn empty(docker: &Docker) -> Result<Self> {
+    async fn empty(&self) -> Result<Image> {
         let config = json!({
             "architecture": ARCHITECTURE,
             "os": "linux",
@@ -54,25 +86,37 @@ impl Image {
         .to_string();
         let id = Ref::of(&config);
         let tag = format!("pier-bridge-empty:{}", &id.hex()[..12]);
-        let mut image = inspect(docker, &tag).await?;
+        let mut image = self.inspect(&tag).await?;
         if image.is_none() {
-            let manifest = json!([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]);
-            let mut archive = Archive::default();
-            archive.file("config.json", 0o644, config.as_bytes());
-            archive.file("layer.tar", 0o644, &EMPTY_LAYER);
-            archive.file("manifest.json", 0o644, manifest.to_string().as_bytes());
-            let load = docker.import_image(ImportImageOptions::default(), bollard::body_full(archive.finish()), None);
-            call(docker, load.try_collect::<Vec<_>>()).await?;
-            image = inspect(docker, &tag).await?;
+            self.load_empty(&config, &tag).await?;
+            image = self.inspect(&tag).await?;
         }
         let engine_id = image.and_then(|image| image.id).context("the engine did not keep it")?;
-        Ok(Self { id, engine_id, volumes: Vec::new() })
+        Ok(Image { id, engine_id, volumes: BTreeSet::new(), workdir: "/".into(), user: "0".into() })
+    }
+
+    async fn load_empty(&self, config: &str, tag: &str) -> Result<()> {
+        let manifest = json!([{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]);
+        let mut archive = Archive::default();
+        archive.file("config.json", 0o644, config.as_bytes());
+        archive.file("layer.tar", 0o644, &EMPTY_LAYER);
+        archive.file("manifest.json", 0o644, manifest.to_string().as_bytes());
+        let body = bollard::body_full(archive.finish());
+        let progress = self.client.docker.import_image(ImportImageOptions::default(), body, None);
+        self.client.call(progress.try_collect::<Vec<_>>()).await?;
+        Ok(())
+    }
+
+    async fn inspect(&self, name: &str) -> Result<Option<ImageInspect>> {
+        match self.client.call(self.client.docker.inspect_image(name, None::<InspectImageOptions>)).await {
+            Err(error) if status(&error) == Some(404) => Ok(None),
+            result => result.map(Some),
+        }
     }
 }
 
-async fn inspect(docker: &Docker, name: &str) -> Result<Option<ImageInspect>> {
-    match call(docker, docker.inspect_image(name, None::<InspectImageOptions>)).await {
-        Err(error) if status(&error) == Some(404) => Ok(None),
-        result => result.map(Some),
-    }
+/// As the engine cleans a path of an image's configuration.
+fn clean(path: &str) -> String {
+    let segments: Vec<_> = path.split('/').filter(|segment| !matches!(*segment, "" | ".")).collect();
+    format!("/{}", segments.join("/"))
 }

@@ -12,107 +12,119 @@ use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::client::{Client, status};
 use super::container::Container;
-use super::engine::{Engine, status, while_alive};
-use super::link::{Ending, Link, Outbox};
-use super::{Loss, Parcel, spec};
-use crate::clock::Clock;
-use crate::contract::Request;
+use super::engine::Engine;
+use super::link::{Link, Outbox, StreamEnd};
+use super::loss::{Loss, Removal};
+use super::plan::Plan;
+use super::spec;
+use super::uploads::QueuedPackage;
 
-pub struct Life {
+/// How long the engine gets to finish its report of a container's death.
+const EVENTS_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Lifecycle {
     pub engine: Arc<Engine>,
-    pub request: Arc<Request>,
-    pub clock: Arc<Clock>,
+    pub plan: Arc<Plan>,
+    pub container: Arc<Container>,
     pub link: Arc<Link>,
+    /// The trial has no more use for the sandbox.
     pub released: CancellationToken,
 }
 
-impl Life {
-    /// Returns how the removal went.
-    pub async fn run(self, parcel: Arc<Parcel>, outbox: Outbox) -> Result<(), String> {
-        let volume = match parcel.deliver(&self.released).await {
-            Ok(volume) => volume,
-            Err(failure) => {
-                self.link.lose(Loss::NeverStarted(failure.why));
-                return failure.removal;
-            }
+impl Lifecycle {
+    pub async fn run(self, package: Option<Arc<QueuedPackage>>, outbox: Outbox) -> Removal {
+        let volume = match package {
+            None => None,
+            Some(package) => match package.into_volume(&self.released).await {
+                Ok(volume) => Some(volume),
+                Err(failure) => {
+                    self.link.lose(Loss::NeverStarted(failure.why));
+                    return failure.removal;
+                }
+            },
         };
-        let mut container = Container::named("assay-pier");
-        let loss = match Box::pin(self.launch(&mut container, &volume)).await {
-            Ok(attached) => {
-                log::debug!("{}: container {} started", self.request.cell, container.name);
-                self.released.run_until_cancelled(self.accompany(&container.name, attached, outbox)).await
-            }
-            Err(error) => Some(Loss::NeverStarted(format!("{error:#}"))),
-        };
-        if loss.is_none() && self.link.is_idle() {
-            // The stream has just been closed, so the guest is exiting, which costs the engine less than a kill.
-            let options = WaitContainerOptions { condition: "removed".into() };
-            let mut removed = pin!(self.engine.docker.wait_container(&container.name, Some(options)));
-            let _ = timeout(Duration::from_secs(1), removed.next()).await;
+        match Box::pin(self.launch(volume.as_deref())).await {
+            Ok(attached) => self.stay_attached(attached, outbox).await,
+            Err(error) => self.link.lose(Loss::NeverStarted(format!("{error:#}"))),
         }
-        self.link.lose(loss.unwrap_or_else(|| Loss::Broken("the sandbox was removed".into())));
-        container.remove(&self.engine, vec![volume]).await
+        self.container.remove(volume.into_iter().collect()).await
     }
 
-    async fn launch(&self, container: &mut Container, volume: &str) -> Result<AttachContainerResults> {
-        let (engine, docker) = (&self.engine, &self.engine.docker);
-        let _turn = self.unless_released(while_alive(docker, engine.launches.acquire())).await?;
-        let mut created = self.create(container, volume).await;
+    fn client(&self) -> &Client {
+        &self.engine.daemon.client
+    }
+
+    async fn launch(&self, volume: Option<&str>) -> Result<AttachContainerResults> {
+        let (client, name) = (self.client(), &self.container.name);
+        let _turn = self.unless_released(client.while_alive(self.engine.daemon.launches.acquire())).await?;
+        let mut created = self.create(volume).await;
         if created.as_ref().is_err_and(|error| status(error).is_some()) {
-            engine.depot.restore_base(engine).await;
-            created = self.create(container, volume).await;
+            self.engine.uploads.volumes.forget_base_if_pruned().await;
+            created = self.create(volume).await;
         }
         created?;
         let options =
             AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let attached =
-            self.unless_released(engine.call(docker.attach_container(&container.name, Some(options)))).await?;
-        engine.call(docker.start_container(&container.name, None)).await.context("cannot start the container")?;
+        let attached = self.unless_released(client.call(client.docker.attach_container(name, Some(options)))).await?;
+        client.call(client.docker.start_container(name, None)).await.context("cannot start the container")?;
+        log::debug!("{}: container {name} started", self.plan.cell);
         Ok(attached)
     }
 
-    async fn create(&self, container: &mut Container, volume: &str) -> Result<()> {
-        let base = self.engine.depot.base_mountpoint().await.context("the guest's volume is gone")?;
-        container.create(&self.engine, spec::sandbox(&self.engine, &self.request, volume, &base)).await
+    async fn create(&self, volume: Option<&str>) -> Result<()> {
+        let base = self.engine.uploads.volumes.base().await?;
+        self.container.create(spec::sandbox(&self.engine.daemon, &self.plan, &base, volume)).await
     }
 
     async fn unless_released<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         self.released.run_until_cancelled(step).await.unwrap_or_else(|| Err(anyhow!("the trial ended first")))
     }
 
-    async fn accompany(&self, name: &str, attached: AttachContainerResults, outbox: Outbox) -> Loss {
-        match self.link.pump(attached, outbox, &self.engine.docker, &self.clock, &self.request.limits).await {
-            Ending::Broken(why) => Loss::Broken(why),
-            Ending::Closed(last_words) => match Box::pin(self.inquest(name)).await {
-                Some(loss) if last_words.is_empty() => loss,
-                _ if last_words.is_empty() => Loss::Broken("the Docker engine dropped the sandbox's stream".into()),
-                _ => Loss::Broken(format!("the guest failed: {last_words}")),
-            },
+    async fn stay_attached(&self, attached: AttachContainerResults, outbox: Outbox) {
+        if let Some(loss) = self.released.run_until_cancelled(self.until_lost(attached, outbox)).await {
+            return self.link.lose(loss);
+        }
+        if self.link.is_idle() {
+            // The stream has just been closed, so the guest is exiting, which costs the engine less than a kill.
+            let options = WaitContainerOptions { condition: "removed".into() };
+            let mut removed = pin!(self.client().docker.wait_container(&self.container.name, Some(options)));
+            let _ = timeout(Duration::from_secs(1), removed.next()).await;
+        }
+        self.link.lose(Loss::Broken("the sandbox was removed".into()));
+    }
+
+    async fn until_lost(&self, attached: AttachContainerResults, outbox: Outbox) -> Loss {
+        match self.link.pump(attached, outbox, self.client(), &self.plan.limits).await {
+            StreamEnd::Broken(why) => Loss::Broken(why),
+            StreamEnd::Closed { stderr } if !stderr.is_empty() => Loss::Broken(format!("the guest failed: {stderr}")),
+            StreamEnd::Closed { .. } => Box::pin(self.cause_of_death()).await,
         }
     }
 
     /// With `AutoRemove`, the engine's events are the only witnesses of how a container died.
-    async fn inquest(&self, name: &str) -> Option<Loss> {
-        let filters = HashMap::from([("container".to_owned(), vec![name.to_owned()])]);
+    async fn cause_of_death(&self) -> Loss {
+        let filters = HashMap::from([("container".to_owned(), vec![self.container.name.clone()])]);
         let options = EventsOptions { since: Some("1".into()), until: None, filters: Some(filters) };
-        let mut events = pin!(self.engine.docker.events(Some(options)).take_until(sleep(Duration::from_secs(8))));
-        let (mut killed, mut oom_at, mut died) = (false, None, None);
-        while let Some(Ok(event)) = events.next().await {
-            let exit_code = event.actor.and_then(|actor| actor.attributes?.remove("exitCode"));
+        let mut events = pin!(self.client().docker.events(Some(options)).take_until(sleep(EVENTS_TIMEOUT)));
+        let mut was_killed = false;
+        let mut ran_out_of_memory = false;
+        let mut exit_code = None;
+        while let Ok(Some(Ok(event))) = self.client().while_alive(events.next()).await {
             match event.action.as_deref() {
-                Some("kill") => killed = true,
-                Some("oom") => oom_at = event.time_nano,
-                Some("die") => died = event.time_nano.zip(exit_code),
-                // The `oom` event can come after `die`.
+                Some("kill") => was_killed = true,
+                // It can come after `die`, or many seconds before it.
+                Some("oom") => ran_out_of_memory = true,
+                Some("die") => exit_code = event.actor.and_then(|actor| actor.attributes?.remove("exitCode")),
                 Some("destroy") => break,
                 _ => {}
             }
         }
-        let (died_at, exit_code) = died?;
-        // An earlier `oom` took only one of the agent's processes.
-        let oom_ended_it = oom_at.is_some_and(|at| died_at - at < 5_000_000_000) && exit_code == "137" && !killed;
-        let otherwise = format!("the container was ended from outside, with exit status {exit_code}");
-        Some(if oom_ended_it { Loss::OutOfMemory } else { Loss::Broken(otherwise) })
+        match exit_code.as_deref() {
+            None => Loss::Broken("the Docker engine dropped the sandbox's stream".into()),
+            Some("137") if ran_out_of_memory && !was_killed => Loss::OutOfMemory,
+            Some(code) => Loss::Broken(format!("the container was ended from outside, with exit status {code}")),
+        }
     }
 }

@@ -1,21 +1,23 @@
 //! The bridge's end of the attach stream. What the guest sends is not trusted: everything kept is bounded.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bytes::Bytes;
 use futures_util::StreamExt;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
+use super::client::Client;
+use super::logs::Logs;
+use super::loss::Loss;
 use super::tunnel::Tunnel;
-use super::{Logs, Loss, engine};
 use crate::clock::Clock;
 use crate::contract::Limits;
-use crate::frames::{Ask, Decoder, FromGuest, Question, ToGuest, encode};
+use crate::frames::{Ask, Decoder, FromGuest, Question, TimeReport, ToGuest, encode};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -23,6 +25,7 @@ pub type Outbox = mpsc::Receiver<Vec<u8>>;
 type Answer = Result<Bytes, String>;
 
 pub struct Link {
+    clock: Arc<Clock>,
     outbox: mpsc::Sender<Vec<u8>>,
     inbox: Mutex<Inbox>,
     loss: SetOnce<Loss>,
@@ -40,22 +43,24 @@ pub struct Inbox {
     pub screen: Option<mpsc::Sender<Bytes>>,
 }
 
-pub enum Ending {
-    /// With what the guest wrote to stderr.
-    Closed(String),
+pub enum StreamEnd {
+    Closed { stderr: String },
     Broken(String),
 }
 
 impl Link {
-    pub fn new() -> (Arc<Self>, Outbox) {
+    pub fn new(clock: Arc<Clock>) -> (Arc<Self>, Outbox) {
         let (outbox, receiver) = mpsc::channel(16);
-        let tunnel = Tunnel::new(outbox.clone());
+        let tunnel = Tunnel::new(outbox.clone(), clock.clone());
         let inbox = Inbox { last_id: 0, asker: None, oom_kills: 0, logs: Logs::default(), tunnel, screen: None };
-        (Arc::new(Self { outbox, inbox: Mutex::new(inbox), loss: SetOnce::new(), silent_beats: 0.into() }), receiver)
+        (
+            Arc::new(Self { clock, outbox, inbox: Mutex::new(inbox), loss: SetOnce::new(), silent_beats: 0.into() }),
+            receiver,
+        )
     }
 
     pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inbox.lock()
     }
 
     /// The guest has answered all that it was asked.
@@ -78,6 +83,8 @@ impl Link {
     }
 
     pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
+        // Whatever the engine or this process then takes is not the trial's time.
+        let _guest_keeps_time = self.clock.hand_to_sandbox();
         let (asker, answer) = oneshot::channel();
         let id = {
             let mut inbox = self.inbox();
@@ -105,53 +112,54 @@ impl Link {
         &self,
         attached: AttachContainerResults,
         mut outbox: Outbox,
-        docker: &Docker,
-        clock: &Clock,
+        client: &Client,
         limits: &Limits,
-    ) -> Ending {
+    ) -> StreamEnd {
         let AttachContainerResults { mut output, mut input } = attached;
         let writing = async {
             while let Some(frame) = outbox.recv().await {
-                // The reading side sees the same end, and the guest's last words with it.
+                // The reading side sees the same end, and the guest's stderr with it.
                 let _ = input.write_all(&frame).await;
             }
             std::future::pending().await
         };
         let reading = async {
-            let (mut decoder, mut last_words) = (Decoder::default(), String::new());
+            let (mut decoder, mut stderr) = (Decoder::default(), String::new());
             while let Some(Ok(piece)) = output.next().await {
                 self.silent_beats.store(0, Ordering::Relaxed);
                 match piece {
                     LogOutput::StdOut { message } => decoder.push(&message),
-                    other if last_words.len() < 1000 => last_words += other.to_string().trim(),
+                    other if stderr.len() < 1000 => stderr += other.to_string().trim(),
                     _ => {}
                 }
                 loop {
                     match decoder.pop() {
                         Ok(Some(message)) => self.receive(message).await,
                         Ok(None) => break,
-                        Err(why) => return Ending::Broken(format!("the guest's stream is corrupt: {why}")),
+                        Err(why) => return StreamEnd::Broken(format!("the guest's stream is corrupt: {why}")),
                     }
                 }
             }
-            Ending::Closed(last_words)
+            StreamEnd::Closed { stderr }
         };
         tokio::select! {
             ending = reading => ending,
             ending = writing => ending,
-            why = self.heartbeat(docker, clock, limits) => Ending::Broken(why.into()),
+            why = self.heartbeat(client, limits) => StreamEnd::Broken(why.into()),
         }
     }
 
     /// Returns why the guest is taken for lost.
-    async fn heartbeat(&self, docker: &Docker, clock: &Clock, limits: &Limits) -> &'static str {
+    async fn heartbeat(&self, client: &Client, limits: &Limits) -> &'static str {
         // The guest shares the sandbox's CPU quota, so a small one makes its long answers slow.
         let patience = Duration::from_secs_f64(30.0 + 3.0 / limits.cpu);
         loop {
-            let _ = self.outbox.try_send(encode(&ToGuest::Lease(clock.left() + patience)));
+            let _ = self.outbox.try_send(encode(&ToGuest::Lease(self.clock.left() + patience)));
             tokio::time::sleep(HEARTBEAT).await;
             let silent_beats = self.silent_beats.fetch_add(1, Ordering::Relaxed);
-            if silent_beats > 0 && !engine::answers(docker).await && self.silent_beats.load(Ordering::Relaxed) > 0 {
+            let engine_is_silent = silent_beats > 0 && !client.answers().await;
+            // The guest may have spoken during the ping.
+            if engine_is_silent && self.silent_beats.load(Ordering::Relaxed) > 0 {
                 return "the Docker engine stopped answering";
             }
             if HEARTBEAT * silent_beats > patience {
@@ -161,6 +169,10 @@ impl Link {
     }
 
     async fn receive(&self, message: FromGuest) {
+        if let FromGuest::Answer { time, .. } | FromGuest::Time(time) = &message {
+            let TimeReport { worked, starved } = *time;
+            self.clock.report_from_sandbox(worked, starved);
+        }
         let shown = self.inbox().receive(message);
         if let Some((screen, bytes)) = shown {
             let _ = screen.send(bytes).await;
@@ -172,11 +184,11 @@ impl Inbox {
     /// Returns what is still to be shown on a screen, since that can take a while.
     fn receive(&mut self, message: FromGuest) -> Option<(mpsc::Sender<Bytes>, Bytes)> {
         match message {
-            FromGuest::Answer { id, oom_kills, answer } if id == self.last_id => {
+            FromGuest::Answer { id, oom_kills, answer, .. } if id == self.last_id => {
                 self.oom_kills = oom_kills;
                 let _ = self.asker.take()?.send(answer);
             }
-            FromGuest::Answer { .. } | FromGuest::Alive => {}
+            FromGuest::Answer { .. } | FromGuest::Alive | FromGuest::Time(_) => {}
             FromGuest::Terminal(bytes) => {
                 self.logs.record_terminal(&bytes);
                 return Some((self.screen.clone()?, bytes));

@@ -47,11 +47,15 @@ impl Logs {
 
     /// The terminal recording, and the files by their path under `/logs/agent`. Every cut is marked.
     pub fn into_parts(self) -> (Vec<u8>, BTreeMap<SafePath, Vec<u8>>) {
-        let Excerpt { head, tail, .. } = &self.terminal;
-        let terminal = join_at_cut(head.to_vec(), self.terminal.dropped(), tail);
+        let terminal = excerpt_to_bytes(&self.terminal);
         let files = self.files.into_iter().map(|(path, (content, missing))| (path, join_at_cut(content, missing, &[])));
         (terminal, files.collect())
     }
+}
+
+/// Its two ends, with a mark where something was cut.
+pub fn excerpt_to_bytes(excerpt: &Excerpt) -> Vec<u8> {
+    join_at_cut(excerpt.head.to_vec(), excerpt.dropped(), &excerpt.tail)
 }
 
 /// Widens a cut to whole characters, so that text stays text.

@@ -1,10 +1,13 @@
 //! Compares what the guest saw with what was asked for. An engine drops a limit that it cannot enforce with only a warning.
 
-use crate::contract::{Effective, Fault, Limits, MIB, Stop};
+use super::plan::Plan;
+use super::spec::ROOT_CAPABILITIES;
+use crate::contract::{Effective, Fault, MIB, OurFailure};
 use crate::frames::{Observed, Places, WORKSPACE};
 
 pub fn effective(seen: &Observed, places: &Places) -> Effective {
     let known = |holds: bool, name: &str| if holds { name } else { "unknown" }.to_owned();
+    let tmpfs_mb = seen.submission_tmpfs_bytes / MIB + seen.scratch_tmpfs_bytes / MIB;
     Effective {
         uid: seen.uid,
         gid: seen.gid,
@@ -16,33 +19,43 @@ pub fn effective(seen: &Observed, places: &Places) -> Effective {
         cpu_limit: seen.cpus,
         memory_limit_mb: seen.memory_bytes / MIB,
         pids_limit: seen.pids,
-        storage_limit_mb: seen.submission_tmpfs_bytes / MIB + seen.scratch_tmpfs_bytes / MIB,
+        storage_limit_mb: if places.in_place { seen.disk_bytes / MIB } else { tmpfs_mb },
         ..Effective::default()
     }
 }
 
-pub fn verify(seen: &Observed, limits: &Limits) -> Result<(), Stop> {
+pub fn verify(seen: &Observed, plan: &Plan) -> Result<(), OurFailure> {
+    let limits = &plan.limits;
     let bytes = |mb: u32| u64::from(mb) * MIB;
-    let promises = [
-        ("uid and gid 1000", (seen.uid, seen.gid) == (1000, 1000)),
-        ("no capabilities and no new privileges", seen.unprivileged),
-        ("a read-only root", seen.root_read_only),
-        ("a read-only /workspace", seen.package_read_only),
+    let mut promises = vec![
+        ("no new privileges", seen.no_new_privileges),
         ("no network", seen.only_loopback),
-        ("the size of /submission", seen.submission_tmpfs_bytes == bytes(limits.submission_mb())),
-        ("the size of /scratch", seen.scratch_tmpfs_bytes == bytes(limits.scratch_mb())),
         // The kernel counts in microseconds of each 100 ms, and systemd rounds up to a whole percent.
         ("limits.cpu", (limits.cpu - 2e-5..limits.cpu + 0.01).contains(&seen.cpus)),
         ("limits.memory_mb", seen.memory_bytes == bytes(limits.memory_mb)),
         ("no swap", seen.swapless),
         ("limits.pids", seen.pids == u64::from(limits.pids)),
     ];
+    if plan.places.in_place {
+        let roots_own = ROOT_CAPABILITIES.iter().fold(0, |all, (_, number)| all | 1 << number);
+        promises.extend([
+            ("only the capabilities for files and users", seen.capabilities == roots_own),
+            ("the guest's protection from root", seen.guest_proc_read_only),
+        ]);
+    } else {
+        promises.extend([
+            ("uid and gid 1000", (seen.uid, seen.gid) == (1000, 1000)),
+            ("no capabilities", seen.capabilities == 0),
+            ("a read-only root", seen.root_read_only),
+            ("a read-only package", seen.package_read_only),
+            ("the size of the working copy", seen.submission_tmpfs_bytes == bytes(limits.submission_mb())),
+            ("the size of the scratch space", seen.scratch_tmpfs_bytes == bytes(limits.scratch_mb())),
+        ]);
+    }
     let broken: Vec<_> = promises.into_iter().filter(|(_, holds)| !holds).map(|(promise, _)| promise).collect();
     if broken.is_empty() {
         return Ok(());
     }
-    Err(Fault::SandboxFailure.because(format!(
-        "the engine did not enforce {}; `docker info` lists what it lacks, and `pier-bridge qualify` tests it",
-        broken.join(", ")
-    )))
+    let remedy = "`docker info` lists what it lacks, and `pier-bridge qualify` tests it";
+    Err(OurFailure::Fault(Fault::SandboxFailure, format!("the engine did not enforce {}; {remedy}", broken.join(", "))))
 }

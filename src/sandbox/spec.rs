@@ -1,6 +1,7 @@
 //! What the engine is asked to create.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use bollard::models::{
@@ -8,76 +9,92 @@ use bollard::models::{
     MountVolumeOptions,
 };
 
-use super::engine::Engine;
-use crate::contract::{Limits, MIB, Package, Request};
-use crate::frames::{GUEST, LOGS, Places, WORKSPACE};
+use super::daemon::Daemon;
+use super::image::Image;
+use super::plan::Plan;
+use crate::contract::{MIB, Package};
+use crate::frames::{GUEST, LOGS};
+
+/// For `archive.rs`.
+pub use crate::frames::HOSTNAME;
 
 const BASE: &str = "/.pier";
-pub const HOSTNAME: &str = "sandbox";
-const OWN_MOUNTS: [&str; 7] = [BASE, WORKSPACE, "/submission", "/scratch", "/tmp", LOGS, "/dev/shm"];
+/// What root needs to own files, change users and end its users' processes, with each one's number.
+pub const ROOT_CAPABILITIES: [(&str, u32); 7] =
+    [("CHOWN", 0), ("DAC_OVERRIDE", 1), ("FOWNER", 3), ("FSETID", 4), ("KILL", 5), ("SETGID", 6), ("SETUID", 7)];
+/// Docker's own list, which ours replaces, and the files through which root could have the guest killed first.
+const READ_ONLY_PROC: [&str; 9] = [
+    "/proc/bus",
+    "/proc/fs",
+    "/proc/irq",
+    "/proc/sys",
+    "/proc/sysrq-trigger",
+    "/proc/1/oom_adj",
+    "/proc/1/oom_score_adj",
+    "/proc/1/task/1/oom_adj",
+    "/proc/1/task/1/oom_score_adj",
+];
+
+/// The volume that all sandboxes share.
+pub struct BaseVolume {
+    pub name: String,
+    /// Where the engine keeps it.
+    pub mountpoint: String,
+}
 
 pub fn fresh_name(prefix: &str) -> String {
     format!("{prefix}-{:032x}", fastrand::u128(..))
 }
 
-pub fn sandbox(engine: &Engine, request: &Request, package_volume: &str, base_mountpoint: &str) -> ContainerCreateBody {
-    let limits = &request.limits;
+pub fn sandbox(daemon: &Daemon, plan: &Plan, base: &BaseVolume, package_volume: Option<&str>) -> ContainerCreateBody {
+    let limits = &plan.limits;
+    let in_place = plan.places.in_place;
     let memory = Some(i64::from(limits.memory_mb) * MIB as i64);
-    let mut mounts = image_volume_covers(engine);
-    mounts.push(volume(engine, &engine.depot.base, BASE, Access::ReadOnly));
-    mounts.push(volume(engine, package_volume, &request.places().package, Access::ReadOnly));
-    // Without a network the engine leaves /etc/hosts empty.
-    mounts.push(Mount {
-        typ: Some(MountType::BIND),
-        source: Some(format!("{base_mountpoint}/hosts")),
-        target: Some("/etc/hosts".into()),
-        read_only: Some(true),
-        ..Default::default()
-    });
     let host_config = HostConfig {
         auto_remove: Some(true),
         cap_drop: Some(vec!["ALL".into()]),
-        security_opt: Some(vec!["no-new-privileges".into()]),
-        readonly_rootfs: Some(true),
+        cap_add: in_place.then(|| ROOT_CAPABILITIES.map(|(name, _)| name.into()).into()),
+        readonly_paths: in_place.then(|| READ_ONLY_PROC.map(String::from).into()),
+        readonly_rootfs: Some(!in_place),
         // The guest has to be PID 1, whatever the engine's default.
         init: Some(false),
         ipc_mode: Some("private".into()),
-        cgroupns_mode: engine.cgroup_v2.then_some(HostConfigCgroupnsModeEnum::PRIVATE),
+        cgroupns_mode: daemon.cgroup_v2.then_some(HostConfigCgroupnsModeEnum::PRIVATE),
         nano_cpus: Some((limits.cpu * 1e9).round() as i64),
         memory,
         // This is memory plus swap.
         memory_swap: memory,
         pids_limit: Some(limits.pids.into()),
         shm_size: Some(64 * MIB as i64),
-        tmpfs: Some(tmpfs(engine, limits, &request.places())),
-        ..host_config(mounts)
+        tmpfs: Some(tmpfs(plan)),
+        ..host_config(mounts(daemon, plan, base, package_volume))
     };
     ContainerCreateBody {
-        user: Some("1000:1000".into()),
+        // In place, the guest is root so that it can start each program as its user.
+        user: Some(if in_place { "0:0" } else { "1000:1000" }.into()),
         hostname: Some(HOSTNAME.into()),
         // With `AutoRemove`, this is what ends the container when the bridge dies.
         open_stdin: Some(true),
         stdin_once: Some(true),
-        ..container(engine, host_config)
+        ..container(daemon, &plan.image, host_config)
     }
 }
 
 /// Mounts each volume under its own name.
-pub fn loader<'a>(engine: &Engine, volumes: impl Iterator<Item = &'a String>) -> ContainerCreateBody {
-    let mut mounts = image_volume_covers(engine);
-    mounts.extend(volumes.map(|name| volume(engine, name, &format!("/{name}"), Access::Writable)));
-    container(engine, host_config(mounts))
+pub fn loader(daemon: &Daemon, image: &Image, volumes: &[String]) -> ContainerCreateBody {
+    let mounts = volumes.iter().map(|name| volume(daemon, name, &format!("/{name}"), Access::Writable));
+    container(daemon, image, host_config(mounts.collect()))
 }
 
-fn container(engine: &Engine, host_config: HostConfig) -> ContainerCreateBody {
+fn container(daemon: &Daemon, image: &Image, host_config: HostConfig) -> ContainerCreateBody {
     ContainerCreateBody {
-        image: Some(engine.image.engine_id.clone()),
+        image: Some(image.engine_id.clone()),
         entrypoint: Some(vec![GUEST.into()]),
         working_dir: Some("/".into()),
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         // On top of mode `none`, this halves the time to start.
         network_disabled: Some(true),
-        labels: Some(engine.keeper.labels()),
+        labels: Some(daemon.owner.labels()),
         host_config: Some(host_config),
         ..Default::default()
     }
@@ -93,6 +110,28 @@ fn host_config(mounts: Vec<Mount>) -> HostConfig {
     }
 }
 
+fn mounts(daemon: &Daemon, plan: &Plan, base: &BaseVolume, package_volume: Option<&str>) -> Vec<Mount> {
+    // Without a network the engine leaves /etc/hosts empty.
+    let hosts = Mount {
+        typ: Some(MountType::BIND),
+        source: Some(format!("{}/hosts", base.mountpoint)),
+        target: Some("/etc/hosts".into()),
+        read_only: Some(true),
+        ..Default::default()
+    };
+    let mut mounts = vec![volume(daemon, &base.name, BASE, Access::ReadOnly), hosts];
+    let Some(package_volume) = package_volume else { return mounts };
+    mounts.push(volume(daemon, package_volume, &plan.places.package, Access::ReadOnly));
+    // An image's `VOLUME` would be a writable hole without a size, so each is covered by a read-only copy.
+    let own = own_mounts(plan);
+    let is_outside = |path: &str| !own.iter().any(|own| Path::new(path).starts_with(own));
+    for (index, path) in plan.image.volumes.iter().enumerate().filter(|(_, path)| is_outside(path)) {
+        let name = format!("{}-{}-{index}", base.name, &plan.image.id.hex()[..12]);
+        mounts.push(volume(daemon, &name, path, Access::ImageContent));
+    }
+    mounts
+}
+
 enum Access {
     ReadOnly,
     Writable,
@@ -100,66 +139,59 @@ enum Access {
     ImageContent,
 }
 
-/// An image's `VOLUME` would be a writable hole without a size, so each is covered by a read-only copy.
-fn image_volume_covers(engine: &Engine) -> Vec<Mount> {
-    let base = &engine.depot.base;
-    let covers = image_volumes(engine).filter(|path| !OWN_MOUNTS.iter().any(|own| path == own || is_under(path, own)));
-    covers
-        .enumerate()
-        .map(|(index, path)| volume(engine, &format!("{base}-{index}"), &path, Access::ImageContent))
-        .collect()
-}
-
-fn volume(engine: &Engine, name: &str, target: &str, access: Access) -> Mount {
+fn volume(daemon: &Daemon, name: &str, target: &str, access: Access) -> Mount {
     let no_copy = Some(!matches!(access, Access::ImageContent));
     Mount {
         typ: Some(MountType::VOLUME),
         source: Some(name.into()),
         target: Some(target.into()),
         read_only: Some(!matches!(access, Access::Writable)),
-        volume_options: Some(MountVolumeOptions {
-            no_copy,
-            labels: Some(engine.keeper.labels()),
-            ..Default::default()
-        }),
+        volume_options: Some(MountVolumeOptions { no_copy, labels: Some(daemon.owner.labels()), ..Default::default() }),
         ..Default::default()
     }
 }
 
-fn tmpfs(engine: &Engine, limits: &Limits, places: &Places) -> HashMap<String, String> {
-    let writable = [
-        (places.submission(), limits.submission_mb(), "exec,mode=755"),
-        (&places.scratch, limits.scratch_mb(), "exec,mode=755"),
-        ("/tmp", limits.scratch_mb(), "exec,mode=1777"),
-        (LOGS, 32, "noexec,mode=755"),
-    ];
-    let writable = writable.map(|(path, mb, options)| (path.into(), format!("size={mb}m,uid=1000,gid=1000,{options}")));
+/// Of a sandbox with a read-only root.
+fn own_mounts(plan: &Plan) -> [&str; 8] {
+    let places = &plan.places;
+    [BASE, &places.package, places.submission(), "/submission", &places.scratch, "/tmp", LOGS, "/dev/shm"]
+}
+
+fn tmpfs(plan: &Plan) -> HashMap<String, String> {
+    let Plan { places, limits, .. } = plan;
+    if places.in_place {
+        return HashMap::from([(LOGS.into(), "size=32m,noexec,mode=1777".into())]);
+    }
+    let mut mounts = HashMap::new();
     // A `VOLUME` inside one of our own mounts cannot be taken away, only made an empty, read-only directory.
-    let nested = image_volumes(engine).filter(|path| OWN_MOUNTS.iter().any(|own| is_under(path, own)));
-    nested.map(|path| (path, "ro,size=4k,mode=755".into())).chain(writable).collect()
+    for path in &plan.image.volumes {
+        if own_mounts(plan).iter().any(|own| path != own && Path::new(path).starts_with(own)) {
+            mounts.insert(path.clone(), "ro,size=4k,mode=755".into());
+        }
+    }
+    let mut add = |path: &str, options: String| mounts.insert(path.into(), format!("{options},uid=1000,gid=1000"));
+    if places.links_usual_working_copy() {
+        add("/submission", "size=4k,mode=755".into());
+    }
+    add(places.submission(), format!("size={}m,exec,mode=755", limits.submission_mb()));
+    add(&places.scratch, format!("size={}m,exec,mode=755", limits.scratch_mb()));
+    add("/tmp", format!("size={}m,exec,mode=1777", limits.scratch_mb()));
+    add(LOGS, "size=32m,noexec,mode=755".into());
+    mounts
 }
 
-/// The image's volumes under `/workspace`, relative to it. The upload has to bring their directories.
-pub fn workspace_mount_points(engine: &Engine, package: &Package) -> Result<Vec<String>> {
-    let inner = image_volumes(engine).filter_map(|path| Some(path.strip_prefix("/workspace/")?.to_owned()));
-    let check = |path: String| {
+/// The image's volumes under the package's place, relative to it. The upload has to bring their directories.
+pub fn package_mount_points(plan: &Plan, package: &Package) -> Result<Vec<String>> {
+    let inside = |volume: &str, place: &str| Some(volume.strip_prefix(place)?.strip_prefix('/')?.to_owned());
+    let mut mount_points = Vec::new();
+    for volume in &plan.image.volumes {
+        let in_package = inside(volume, &plan.places.package);
+        let hides_files = |path: &String| package.has_directory(path) || package.repository.contains_key(&**path);
         ensure!(
-            !package.has_directory(&path) && !package.repository.contains_key(&*path),
-            "--image declares VOLUME /workspace/{path}, which would hide files of the package; use another image"
+            !in_package.iter().chain(&inside(volume, &plan.places.working_copy)).any(hides_files),
+            "--image declares VOLUME {volume}, which would hide files of the package; use another image"
         );
-        Ok(path)
-    };
-    inner.map(check).collect()
-}
-
-/// Cleaned as the engine cleans them, and in a fixed order.
-fn image_volumes(engine: &Engine) -> impl Iterator<Item = String> {
-    let clean = |path: &String| -> String {
-        path.split('/').filter(|part| !matches!(*part, "" | ".")).flat_map(|part| ["/", part]).collect()
-    };
-    engine.image.volumes.iter().map(clean).collect::<std::collections::BTreeSet<_>>().into_iter()
-}
-
-fn is_under(path: &str, directory: &str) -> bool {
-    path.strip_prefix(directory).is_some_and(|rest| rest.starts_with('/'))
+        mount_points.extend(in_package);
+    }
+    Ok(mount_points)
 }

@@ -11,7 +11,6 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bollard::Docker;
 use bollard::errors::Error;
 use bollard::models::ContainerSummary;
 use bollard::query_parameters::{
@@ -21,59 +20,66 @@ use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
-use super::engine::{call, status};
+use super::client::{Client, status};
 
 pub const JANITOR_COMMAND: &str = "janitor";
 const OWNER_LABEL: &str = "pier-bridge.owner";
-/// No trial lasts this long, so what another machine's bridge has not used for a day is abandoned.
-const ABANDONED_AFTER_S: i64 = 24 * 3600;
+/// An agent and its verifier have a day each, so what another machine's bridge made longer ago than this is abandoned.
+const ABANDONED_AFTER_S: i64 = 7 * 24 * 3600;
 
-pub struct Keeper {
-    docker: Docker,
-    owner: String,
+/// This process, as the owner of what it creates.
+pub struct Owner {
+    client: Client,
+    name: String,
     janitor: OnceLock<Option<Child>>,
     start_up_sweep: TaskTracker,
 }
 
-impl Keeper {
-    pub fn new(docker: Docker) -> Self {
+impl Owner {
+    pub fn new(client: Client) -> Self {
         let pid = std::process::id();
-        let owner = format!("{}/{pid}/{}", pid_space(), start_time(&pid.to_string()).unwrap_or_default());
-        Self { docker, owner, janitor: OnceLock::new(), start_up_sweep: TaskTracker::new() }
+        let name = format!("{}/{pid}/{}", pid_space(), start_time(&pid.to_string()).unwrap_or_default());
+        Self { client, name, janitor: OnceLock::new(), start_up_sweep: TaskTracker::new() }
     }
 
     pub fn labels(&self) -> HashMap<String, String> {
-        HashMap::from([(OWNER_LABEL.to_owned(), self.owner.clone())])
+        HashMap::from([(OWNER_LABEL.to_owned(), self.name.clone())])
     }
 
     /// To be called before anything is created.
     pub fn begin(&self) {
         self.janitor.get_or_init(|| {
-            let docker = self.docker.clone();
+            let client = self.client.clone();
             self.start_up_sweep.spawn(async move {
-                if let Err(error) = sweep(&docker, OWNER_LABEL, is_abandoned).await {
+                if let Err(error) = sweep(&client, OWNER_LABEL, is_abandoned).await {
                     log::debug!("the start-up sweep left something: {error:#}");
                 }
             });
             let mut janitor = Command::new("/proc/self/exe");
-            janitor.arg0("pier-bridge").args([JANITOR_COMMAND, &self.owner]).process_group(0);
+            janitor.arg0("pier-bridge").args([JANITOR_COMMAND, &self.name]).process_group(0);
             let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
             janitor.inspect_err(|error| log::warn!("cannot start the janitor process: {error}")).ok()
         });
     }
 
     pub async fn own_containers(&self) -> Result<usize> {
-        Ok(containers(&self.docker, &format!("{OWNER_LABEL}={}", self.owner)).await?.len())
+        Ok(containers(&self.client, &format!("{OWNER_LABEL}={}", self.name)).await?.len())
     }
 
     pub async fn close(&self) {
         let Some(janitor) = self.janitor.get() else { return };
-        match sweep_owner(&self.docker, &self.owner).await {
-            Ok(()) => drop(janitor.as_ref().and_then(|janitor| janitor.stdin.as_ref()?.write_all(b"clean").ok())),
+        match sweep_owner(&self.client, &self.name).await {
+            Ok(()) => dismiss(janitor.as_ref()),
             Err(error) => log::warn!("something may be left in the engine until the next run: {error:#}"),
         }
         self.start_up_sweep.close();
         self.start_up_sweep.wait().await;
+    }
+}
+
+fn dismiss(janitor: Option<&Child>) {
+    if let Some(mut stdin) = janitor.and_then(|janitor| janitor.stdin.as_ref()) {
+        let _ = stdin.write_all(b"clean");
     }
 }
 
@@ -82,43 +88,43 @@ pub async fn janitor(owner: &str) -> Result<()> {
     if std::io::stdin().read(&mut [0])? > 0 {
         return Ok(());
     }
-    let docker = Docker::connect_with_defaults()?.negotiate_version().await?;
+    let client = Client::connect().await?;
     // More than once, since the engine may still be working on a create that the bridge had sent.
     for pause_ms in [0, 200, 500, 1000, 3000] {
         sleep(Duration::from_millis(pause_ms)).await;
-        let _ = sweep_owner(&docker, owner).await;
+        let _ = sweep_owner(&client, owner).await;
     }
     Ok(())
 }
 
-async fn sweep_owner(docker: &Docker, owner: &str) -> Result<()> {
-    sweep(docker, &format!("{OWNER_LABEL}={owner}"), |_, _| true).await
+async fn sweep_owner(client: &Client, owner: &str) -> Result<()> {
+    sweep(client, &format!("{OWNER_LABEL}={owner}"), |_, _| true).await
 }
 
 /// `doomed` is given the owner and when the thing was created.
-async fn sweep(docker: &Docker, label: &str, doomed: impl Fn(&str, Option<i64>) -> bool) -> Result<()> {
-    let containers = containers(docker, label).await?.into_iter().filter_map(|container| {
+async fn sweep(client: &Client, label: &str, doomed: impl Fn(&str, Option<i64>) -> bool) -> Result<()> {
+    let containers = containers(client, label).await?.into_iter().filter_map(|container| {
         doomed(container.labels?.get(OWNER_LABEL)?, container.created).then_some(container.id?)
     });
     let containers: Vec<_> = containers.collect();
-    let removals = stream::iter(containers).map(|id| async move { remove_container(docker, &id).await });
+    let removals = stream::iter(containers).map(|id| async move { remove_container(client, &id).await });
     let mut results: Vec<_> = removals.buffer_unordered(16).collect().await;
 
     let volumes =
-        call(docker, docker.list_volumes(Some(ListVolumesOptions { filters: with_label(label) }))).await?.volumes;
+        client.call(client.docker.list_volumes(Some(ListVolumesOptions { filters: with_label(label) }))).await?.volumes;
     for volume in volumes.unwrap_or_default() {
         let created = volume.created_at.and_then(|time| time.parse::<jiff::Timestamp>().ok());
         if volume.labels.get(OWNER_LABEL).is_some_and(|owner| doomed(owner, created.map(|time| time.as_second()))) {
-            let removal = call(docker, docker.remove_volume(&volume.name, None::<RemoveVolumeOptions>)).await;
+            let removal = client.call(client.docker.remove_volume(&volume.name, None::<RemoveVolumeOptions>)).await;
             results.push(removal.or_else(|error| if status(&error) == Some(404) { Ok(()) } else { Err(error) }));
         }
     }
     results.into_iter().collect()
 }
 
-async fn containers(docker: &Docker, label: &str) -> Result<Vec<ContainerSummary>> {
+async fn containers(client: &Client, label: &str) -> Result<Vec<ContainerSummary>> {
     let options = ListContainersOptions { all: true, filters: with_label(label), ..Default::default() };
-    call(docker, docker.list_containers(Some(options))).await
+    client.call(client.docker.list_containers(Some(options))).await
 }
 
 fn with_label(label: &str) -> Option<HashMap<String, Vec<String>>> {
@@ -153,20 +159,20 @@ fn start_time(pid: &str) -> Option<String> {
     Some(if fields[0] == "Z" { "exited" } else { fields.get(19)? }.to_owned())
 }
 
-pub async fn remove_container(docker: &Docker, name: &str) -> Result<()> {
+pub async fn remove_container(client: &Client, name: &str) -> Result<()> {
     let options = RemoveContainerOptions { force: true, v: true, link: false };
-    until_gone(docker, || docker.remove_container(name, Some(options.clone()))).await
+    until_gone(client, || client.docker.remove_container(name, Some(options.clone()))).await
 }
 
-pub async fn remove_volume(docker: &Docker, name: &str) -> Result<()> {
-    until_gone(docker, || docker.remove_volume(name, None::<RemoveVolumeOptions>)).await
+pub async fn remove_volume(client: &Client, name: &str) -> Result<()> {
+    until_gone(client, || client.docker.remove_volume(name, None::<RemoveVolumeOptions>)).await
 }
 
 /// The engine refuses while `AutoRemove` is at work on the same container, so a refusal is worth more tries than silence.
-async fn until_gone<F: Future<Output = Result<(), Error>>>(docker: &Docker, remove: impl Fn() -> F) -> Result<()> {
+async fn until_gone<F: Future<Output = Result<(), Error>>>(client: &Client, remove: impl Fn() -> F) -> Result<()> {
     let started = Instant::now();
     loop {
-        let Err(error) = call(docker, remove()).await else { return Ok(()) };
+        let Err(error) = client.call(remove()).await else { return Ok(()) };
         match status(&error) {
             Some(404) => return Ok(()),
             Some(_) if started.elapsed() < Duration::from_secs(30) => {}

@@ -1,16 +1,19 @@
 //! Turns the guest's tunnel frames back into connections.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc;
 
-use crate::frames::{MAX_CONNECTIONS, ToGuest, encode};
+use crate::clock::Clock;
+use crate::frames::{CALL_BEGINS_AFTER, MAX_CONNECTIONS, ToGuest, encode};
 
 const BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Tunnel {
+    clock: Arc<Clock>,
     outbox: mpsc::Sender<Vec<u8>>,
     /// Where new connections go, and how much each may send.
     listener: Option<(mpsc::Sender<DuplexStream>, usize)>,
@@ -19,8 +22,8 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub fn new(outbox: mpsc::Sender<Vec<u8>>) -> Self {
-        Self { outbox, listener: None, open: HashMap::new() }
+    pub fn new(outbox: mpsc::Sender<Vec<u8>>, clock: Arc<Clock>) -> Self {
+        Self { clock, outbox, listener: None, open: HashMap::new() }
     }
 
     pub fn listen(&mut self, max_bytes: usize) -> mpsc::Receiver<DuplexStream> {
@@ -33,6 +36,7 @@ impl Tunnel {
         self.open.retain(|_, (queue, _)| !queue.is_closed());
         let Some((listener, max_bytes)) = self.listener.as_ref().filter(|_| self.open.len() < 2 * MAX_CONNECTIONS)
         else {
+            let _ = self.outbox.try_send(encode(&ToGuest::Tunnel(id, None)));
             return;
         };
         let (ours, theirs) = tokio::io::duplex(BUFFER_BYTES);
@@ -40,7 +44,7 @@ impl Tunnel {
         // If nobody listens any more, the dropped end closes the connection.
         let _ = listener.try_send(theirs);
         self.open.insert(id, (queue, *max_bytes));
-        tokio::spawn(carry(id, ours, queued, self.outbox.clone()));
+        tokio::spawn(carry(id, ours, queued, self.outbox.clone(), self.clock.clone()));
     }
 
     pub fn deliver(&mut self, id: u32, bytes: Option<Bytes>) {
@@ -59,6 +63,7 @@ async fn carry(
     stream: DuplexStream,
     mut queued: mpsc::UnboundedReceiver<Bytes>,
     outbox: mpsc::Sender<Vec<u8>>,
+    clock: Arc<Clock>,
 ) {
     let (mut reader, mut writer) = tokio::io::split(stream);
     let inward = async {
@@ -78,7 +83,13 @@ async fn carry(
             }
         }
     };
+    let keep_time = async {
+        tokio::time::sleep(CALL_BEGINS_AFTER).await;
+        let _call = clock.take_back_for_call();
+        std::future::pending().await
+    };
     tokio::select! {
+        () = keep_time => {}
         () = inward => {}
         () = outward => {}
     }

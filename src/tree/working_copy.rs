@@ -96,7 +96,7 @@ impl WorkingCopy {
 
     async fn fetch_and_judge(&self, sandbox: &Sandbox, mut walked: Walked) -> Result<Judged, Loss> {
         let needs_originals = !self.judge.originals_to_fetch(&walked).is_empty();
-        let untouched = if needs_originals { Some(untouched(sandbox).await?) } else { None };
+        let untouched = if needs_originals { Some(sandbox.untouched().await?) } else { None };
         if let Some(untouched) = &untouched {
             self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
         }
@@ -131,10 +131,6 @@ impl WorkingCopy {
         }
         Ok(())
     }
-}
-
-async fn untouched(_: &Sandbox) -> Result<Sandbox, Loss> {
-    Err(Loss::Broken("a repository in place is not supported yet".into()))
 }
 
 async fn survey(sandbox: &Sandbox) -> Result<Found, Loss> {

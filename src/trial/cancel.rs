@@ -16,27 +16,47 @@ pub struct Cancel {
     noticed_at: OnceLock<Instant>,
 }
 
+/// What a cancelled trial still does, in this order.
+#[derive(Clone, Copy)]
+pub(super) enum LastStep {
+    CollectLogs,
+    Capture,
+    Remove,
+}
+
+impl LastStep {
+    /// The share of the grace by which it has to be done.
+    fn due(self) -> f64 {
+        match self {
+            Self::CollectLogs => 0.3,
+            Self::Capture => 0.5,
+            Self::Remove => 1.0,
+        }
+    }
+}
+
 impl Cancel {
     pub fn new(shutdown: &CancellationToken) -> Self {
         Self { token: shutdown.child_token(), shutdown: shutdown.clone(), noticed_at: OnceLock::new() }
     }
 
-    pub(super) async fn noticed(&self) {
+    /// Waits for the cancel. The grace starts when that is first noticed.
+    pub(super) async fn noticed(&self) -> Instant {
         self.token.cancelled().await;
-        self.noticed_at.get_or_init(Instant::now);
+        *self.noticed_at.get_or_init(Instant::now)
     }
 
-    /// Runs `work` to its end, unless the trial is cancelled and `share` of its grace has passed.
-    pub(super) async fn within_grace<T>(&self, share: f64, work: impl Future<Output = T>) -> Option<T> {
-        let over = async {
-            self.noticed().await;
+    /// Runs `work` to its end, unless the trial is cancelled and the step's share of the grace has passed.
+    pub(super) async fn within_grace<T>(&self, step: LastStep, work: impl Future<Output = T>) -> Option<T> {
+        let overdue = async {
+            let noticed_at = self.noticed().await;
             let grace = if self.shutdown.is_cancelled() { GRACE_AT_SHUTDOWN } else { GRACE };
-            sleep_until(*self.noticed_at.get_or_init(Instant::now) + grace.mul_f64(share)).await;
+            sleep_until(noticed_at + grace.mul_f64(step.due())).await;
         };
         tokio::select! {
             biased;
             done = work => Some(done),
-            () = over => None,
+            () = overdue => None,
         }
     }
 }

@@ -5,10 +5,11 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::contract::{Agent, AgentKind, Limits, Ref, Request, Verifier, tree_digest};
+use super::admitted::{Runtime, Trial};
+use crate::contract::{Agent, AgentKind, Limits, Ref, Tree, Verifier, entries_digest};
 
-/// `images` are the trial's and, where it has its own, the verifier's.
-pub fn fingerprint(request: &Request, image: &Ref, verifier_image: Option<&Ref>, replaying: bool) -> Ref {
+pub fn fingerprint(trial: &Trial, runtime: &Runtime) -> Ref {
+    let request = &trial.request;
     let route = &request.route;
     let asked = json!({
         "package_digest": request.package.digest,
@@ -17,8 +18,9 @@ pub fn fingerprint(request: &Request, image: &Ref, verifier_image: Option<&Ref>,
         "network_policy": request.network_policy,
         "agent": agent(&request.agent),
     });
-    let mut parts = vec![asked, json!(request.exchange), json!(image), json!(replaying)];
-    let newer = newer_members(request, verifier_image);
+    let mut parts =
+        vec![asked, json!(request.exchange), json!(runtime.image.id), json!(trial.bridge.models.replaying())];
+    let newer = newer_members(trial, runtime);
     if !newer.is_empty() {
         parts.push(newer.into());
     }
@@ -62,7 +64,8 @@ fn agent(agent: &Agent) -> Value {
 }
 
 /// Images count by their ids, so their names are left out.
-fn newer_members(request: &Request, verifier_image: Option<&Ref>) -> Map<String, Value> {
+fn newer_members(trial: &Trial, runtime: &Runtime) -> Map<String, Value> {
+    let request = &trial.request;
     let environment = &request.environment;
     let later_options = request.agent.later_options();
     let members = [
@@ -72,8 +75,9 @@ fn newer_members(request: &Request, verifier_image: Option<&Ref>) -> Map<String,
         ("user", environment.user.as_ref().map(|user| json!(user))),
         ("env", (!environment.env.is_empty()).then(|| json!(environment.env))),
         ("verifier", request.verifier.as_ref().map(verifier)),
-        ("verifier_image", verifier_image.map(|image| json!(image))),
-        ("solution", (!request.solution.is_empty()).then(|| json!(tree_digest(&request.solution)))),
+        ("verifier_image", runtime.verifier_image.as_ref().map(|image| json!(image.id))),
+        ("tools", trial.bridge.tools_digest.as_ref().map(|digest| json!(digest))),
+        ("solution", (!request.solution.is_empty()).then(|| json!(sealed_digest(&request.solution)))),
     ];
     members.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
 }
@@ -90,11 +94,15 @@ fn verifier(verifier: &Verifier) -> Value {
         })
     });
     json!({
-        "files": tree_digest(&verifier.files),
+        "files": sealed_digest(&verifier.files),
         "timeout_s": verifier.timeout_s,
         "user": verifier.user,
         "env": verifier.env,
         "collect": Value::from_iter(collect),
         "separate": separate,
     })
+}
+
+pub(super) fn sealed_digest(files: &Tree) -> Ref {
+    entries_digest(files.iter().map(|(path, entry)| (&**path, entry)))
 }

@@ -132,9 +132,9 @@ fn memory_and_storage() {
     let cases = [
         case("hog", [(HOG, "out of memory"), ALIVE], "candidate"),
         case("background-hog", [(&background, "out of memory")], "candidate"),
-        case("full-disk", [("yes > big", "No space left")], "storage_exhausted"),
+        case("full-disk", [("yes > big", "No space left")], "oversized_artifact"),
         case("full-disk-emptied", [("yes > big", "No space left"), ("rm big", "")], "candidate"),
-        case("full-scratch", [("yes > /scratch/big", "No space left")], "storage_exhausted"),
+        case("full-scratch", [("yes > /scratch/big", "No space left")], "candidate"),
         case(
             "tmpfs-past-memory",
             [(&format!("yes | head -c 14M > /submission/x; {FILL}"), ""), (FILL, "")],
@@ -152,11 +152,8 @@ fn an_edit_is_found_by_content_and_an_untold_oom_kill_counts() {
     let forged = run("cp -p a.txt /scratch/then; echo two > a.txt; touch -r /scratch/then a.txt");
     let unseen =
         completion([call("run_command", json!({"command": HOG})), call("submit_output", json!({"summary": ""}))]);
-    let mock = Mock::scripted([
-        ("forged", vec![forged]),
-        ("touched", vec![run("touch a.txt; chmod +x a.txt")]),
-        ("unseen", vec![unseen]),
-    ]);
+    let mock =
+        Mock::scripted([("forged", vec![forged]), ("touched", vec![run("touch a.txt")]), ("unseen", vec![unseen])]);
     let results =
         Bridge::new(&mock).image(image).run(&["forged", "touched", "unseen"].map(Request::repository)).by_subject();
     assert_eq!(

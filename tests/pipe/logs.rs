@@ -11,7 +11,7 @@ fn logs_survive_every_ending() {
     let fill = "for d in /tmp /scratch /submission /dev/shm; do yes > $d/x; done; for i in 1 2 3 4; do yes >> /logs/agent/x; done";
     let cases = [
         ("prompt", "read x || exit 0".to_owned(), "candidate"),
-        ("exit", "exit 137".into(), "nonzero_exit"),
+        ("exit", "exit 137".into(), "container_start"),
         ("deadline", "sleep 99".into(), "agent_deadline"),
         ("oom-then-fine", format!("{hog}; true"), "candidate"),
         ("oom-then-failed", hog.into(), "memory_limit"),
@@ -84,7 +84,7 @@ fn post_run_steps_collect_gemini_and_hermes_sessions() {
         Request::command(name, "").set("agent.argv", json!([format!("/bin/{name}")])).set("limits.timeout_s", 3)
     };
     let results = Bridge::offline().image(&image).run(&["gemini", "hermes"].map(request)).by_subject();
-    assert_eq!(results["gemini"].ends("nonzero_exit").log("gemini-cli.trajectory.json"), "new\n");
+    assert_eq!(results["gemini"].ends("container_start").log("gemini-cli.trajectory.json"), "new\n");
     assert_eq!(results["gemini"].log("gemini-cli.txt"), "");
     assert_eq!(results["hermes"].ends("agent_deadline").log("hermes-session.jsonl"), "exported\n");
 }

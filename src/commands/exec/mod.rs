@@ -26,8 +26,8 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, settings: Settings) -> Result<ExitCode> {
     let file = &arguments.request_file;
-    let mut request = read_request(file, &settings.routes).with_context(|| file.display().to_string())?;
-    request.agent = request.agent.into_command(arguments.argv).map_err(|why| rejected(why, &settings.routes))?;
+    let mut request = read_request(file, &settings.models.routes).with_context(|| file.display().to_string())?;
+    request.agent = request.agent.into_command(arguments.argv).map_err(|why| rejected(why, &settings.models.routes))?;
     // It is the oracle's alone.
     request.solution.clear();
     let bridge = Bridge::new(settings)?;

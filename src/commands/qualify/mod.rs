@@ -11,16 +11,16 @@ use serde_json::{Value, json};
 
 use super::Failed;
 use crate::contract::{Identity, Line, Request, package_digest, parse_line};
-use crate::sandbox::Engine;
+use crate::sandbox::{Engine, Image};
 use crate::serve::write_line;
 
-pub async fn run(engine: Arc<Engine>) -> Result<ExitCode> {
-    let probed = sandbox::probe(&engine).await;
+pub async fn run(engine: Arc<Engine>, image: Arc<Image>) -> Result<ExitCode> {
+    let probed = sandbox::probe(&engine, &image).await;
     engine.close(Duration::from_secs(20)).await;
     let effective = probed.map_err(|error| error.context(Failed))?;
     write_line(&json!({
         "schema_version": "assay-pier-qualification/0.1.0",
-        "bridge": Identity::with_image(engine.image_id().clone()),
+        "bridge": Identity::with_image(image.id.clone()),
         "measured": {
             "docker_version": engine.version,
             "network_none_verified": true,
@@ -41,13 +41,12 @@ fn conclude(probe: &str, holds: bool, seen: impl std::fmt::Debug, remedy: &str) 
     Ok(())
 }
 
-fn request(route: Value) -> Result<Arc<Request>> {
+fn request() -> Result<Arc<Request>> {
     let files = [("instruction.md", "Probe."), ("workspace/file", "content")];
     let line = json!({
         "cell_id": "qualify:probe:w0",
         "package_digest": package_digest(files.map(|(path, text)| (path, text.as_bytes()))),
         "package": Value::from_iter(files),
-        "model_route": route,
         "limits": {"cpu": 0.5, "memory_mb": 64, "pids": 32, "timeout_s": 60, "storage_mb": 16},
     });
     match parse_line(line.to_string().as_bytes()) {

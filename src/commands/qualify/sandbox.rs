@@ -5,23 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use serde_json::json;
 
 use super::conclude;
 use crate::clock::Clock;
 use crate::contract::{Effective, Stop};
 use crate::frames::{GUEST, Program, Run};
-use crate::sandbox::{self, Engine, Parcel, Sandbox};
+use crate::sandbox::{Engine, Image, Permits, Plan, Removal, Sandbox};
 
 const CGROUPS: &str = "enable the cgroup controller that `docker info` warns about; for a rootless engine, delegate it";
 const PLAIN_ENGINE: &str = "check for an engine plugin, proxy or runtime that changes how containers are made";
 
-pub async fn probe(engine: &Arc<Engine>) -> Result<Effective> {
-    let request = super::request(json!({}))?;
+pub async fn probe(engine: &Arc<Engine>, image: &Arc<Image>) -> Result<Effective> {
+    let request = super::request()?;
     let clock = Arc::new(Clock::new(request.limits.timeout()));
-    let sandbox = Sandbox::start(Parcel::queue(engine.clone(), request.clone()), clock, Vec::new());
-    let observed = sandbox.prepare(&request, Vec::new()).await.map_err(|stop| failed("start", stop))?;
-    sandbox::verify(&observed, &request.limits).map_err(|stop| failed("enforcement", stop))?;
+    let plan = Plan::for_agent(&request, image.clone());
+    let package = engine.queue_package(&plan, &request)?;
+    let sandbox = Sandbox::start(engine.clone(), plan, package, clock, Permits::default());
+    sandbox.check_limits().await.map_err(|failure| failed("enforcement", failure.into()))?;
+    sandbox.install_package(&request.package).await.map_err(|failure| failed("start", failure.into()))?;
     network(&sandbox).await?;
     files(&sandbox).await?;
     limits(&sandbox).await?;
@@ -29,8 +30,8 @@ pub async fn probe(engine: &Arc<Engine>) -> Result<Effective> {
     let before = engine.own_containers().await?;
     let removal = sandbox.remove().await;
     let seen = (before, removal, engine.own_containers().await?);
-    conclude("teardown", seen == (1, Ok(()), 0), seen, "the engine cannot remove containers; see its log")?;
-    Ok(sandbox::effective(&observed, &request.places()))
+    conclude("teardown", seen == (1, Removal::Confirmed, 0), seen, "the engine cannot remove containers; see its log")?;
+    Ok(sandbox.effective(&Removal::Confirmed))
 }
 
 async fn network(sandbox: &Sandbox) -> Result<()> {
@@ -85,5 +86,5 @@ async fn run(sandbox: &Sandbox, program: &str, argument: &str) -> Result<String>
 }
 
 fn failed(probe: &str, stop: Stop) -> anyhow::Error {
-    anyhow!("the {probe} probe: {}", stop.into_outcome().failure().unwrap_or_default().1)
+    anyhow!("the {probe} probe: {}", stop.into_outcome().detail())
 }

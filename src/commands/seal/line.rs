@@ -105,7 +105,7 @@ impl Sealer<'_> {
             "the request would be over 256 MiB; leave large files out"
         );
         match parse_line(&line) {
-            Line::Request(request) => trial::check(self.routes, &request).map(drop).map_err(refused),
+            Line::Request(request) => trial::check_for_a_live_run(self.routes, &request).map(drop).map_err(refused),
             Line::Refused(line) => Err(refused(line.rejection)),
             Line::Cancel(_) => bail!("a request was read as a cancel"),
         }

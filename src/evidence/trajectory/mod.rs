@@ -6,3 +6,4 @@ mod turns;
 
 pub(super) use document::stop_cause;
 pub use history::*;
+pub use turns::TrajectoryFacts;

@@ -6,8 +6,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::files::FileQuestion;
+use super::grading::GradingQuestion;
 use super::processes::{ProcessQuestion, TerminalSize};
 use super::system::SystemQuestion;
+use super::time::TimeReport;
 use super::tree::TreeQuestion;
 
 pub const MAX_CONNECTIONS: usize = 32;
@@ -33,6 +35,7 @@ pub enum Ask {
     Process(ProcessQuestion),
     File(FileQuestion),
     Tree(TreeQuestion),
+    Grading(GradingQuestion),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,8 +45,10 @@ pub enum FromGuest {
     Answer {
         id: u32,
         oom_kills: u64,
+        time: TimeReport,
         answer: Result<Bytes, String>,
     },
+    Time(TimeReport),
     Terminal(Bytes),
     /// The file now ends with `bytes` at `offset`, and has `unsent` more that are over the limit.
     Log {

@@ -44,6 +44,8 @@ pub struct Ran {
     pub output: Excerpt,
     /// Background jobs had used up the pids limit and were killed to make room.
     pub evicted_jobs: bool,
+    /// The working copy or the scratch space is full. In place, going over the limit has killed every process.
+    pub disk_is_full: bool,
 }
 
 /// Starts an installed agent on a terminal. The answer is its exit status.
