@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use tar::{Builder, EntryType, Header};
 
-use super::spec::HOSTNAME;
 use crate::contract::{Entry, INSTRUCTION, Mode, Package, Tree};
-use crate::frames::DISPLACED_INSTRUCTION;
+use crate::frames::{DISPLACED_INSTRUCTION, HOSTNAME};
 
 static GUEST_BINARY: &[u8] = include_bytes!(env!("PIER_GUEST_BINARY"));
 static GIT_SCRIPT: &[u8] = include_bytes!("git.sh");

@@ -49,8 +49,9 @@ make_repository() (
 )
 
 if [ -d "$PIER_WORKING_COPY" ] && ! [ -e "$PIER_WORKING_COPY/.git" ]; then
-  # Beside the working copy, so that the last step is a rename. The image's programs, whatever the caller's PATH.
+  # On the working copy's file system, so that the last step is a rename.
   unfinished=$PIER_WORKING_COPY.git.$$
+  [ -w "${PIER_WORKING_COPY%/*}/" ] || unfinished=$PIER_WORKING_COPY/.git.$$
   trouble=$(PATH=$PATH:/usr/bin:/bin; make_repository "$unfinished" 2>&1 </dev/null)
   [ -e "$PIER_WORKING_COPY/.git" ] || printf 'git: cannot make the working copy a repository: %s\n' "$trouble" >&2
   (PATH=$PATH:/usr/bin:/bin; rm -rf "$unfinished")

@@ -68,10 +68,17 @@ impl Judge {
     }
 
     /// Drops the changes that there is no room to fetch, which is an offence.
-    pub fn limit(&self, walked: &mut Walked) {
+    pub fn limit(&self, mut walked: Walked) -> Walked {
         if self.is_strict {
-            return limit_strictly(walked);
+            limit_strictly(&mut walked);
+        } else {
+            self.limit_new_contents(&mut walked);
+            self.limit_originals(&mut walked);
         }
+        walked
+    }
+
+    fn limit_new_contents(&self, walked: &mut Walked) {
         let sizes = || walked.suspects.iter().map(|(path, stat)| (&path[..], stat.size));
         if total(sizes()) > MAX_AGGREGATE_BYTES as u64 {
             let largest = name_largest(&self.baseline, sizes(), "bytes");
@@ -82,6 +89,9 @@ impl Judge {
             let mut room = MAX_AGGREGATE_BYTES as u64;
             walked.suspects.retain(|path, stat| self.baseline.file(path).is_some() && take(&mut room, stat.size));
         }
+    }
+
+    fn limit_originals(&self, walked: &mut Walked) {
         let originals = self.originals_to_fetch(walked);
         let sizes = || originals.iter().map(|(path, size)| (&path[..], *size));
         if total(sizes()) > MAX_ORIGINAL_BYTES {

@@ -22,4 +22,4 @@ mod working_copy;
 pub use changes::Capture;
 pub use ignores::{Ignores, Place};
 pub use submission::{Candidate, RESERVED_BYTES, Submission, check_bound_package};
-pub use working_copy::{WorkingCopy, read};
+pub use working_copy::WorkingCopy;

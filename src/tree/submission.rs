@@ -9,7 +9,7 @@ use crate::contract::CandidateCause::{AggregateArtifactLimit, OversizedArtifact,
 use crate::contract::RejectionCause::PackageTooLarge;
 use crate::contract::{
     AgentKind, Artifacts, Entry, MAX_AGGREGATE_BYTES, MAX_ARTIFACT_BYTES, MAX_ARTIFACTS, ModelFailure, Outcome, Ref,
-    Rejection, Request, Rules, SafePath, Stop, Tree, TreeRules, files_digest,
+    Rejection, Request, SafePath, Stop, Tree, TreeRules, files_digest,
 };
 
 /// Kept free for the four JSON artifacts that every result has, at their smallest.
@@ -46,25 +46,7 @@ impl Submission {
 
     /// Fails if the artifacts do not fit the limits. It hashes the whole package, so it blocks.
     pub fn candidate(&self, request: &Request, output: Option<&str>) -> Result<Candidate, Stop> {
-        self.candidate_under(&request.rules, output)
-    }
-
-    pub fn patch(&self, _: &Tree) -> String {
-        self.patch.clone()
-    }
-
-    pub fn to_candidate(
-        &self,
-        _: &Tree,
-        _: &str,
-        bound: bool,
-        output: Option<&str>,
-    ) -> Result<(Outcome, Artifacts), Stop> {
-        let candidate = self.candidate_under(if bound { &Rules::BOUND } else { &Rules::UNBOUND }, output)?;
-        Ok((candidate.outcome, candidate.artifacts))
-    }
-
-    fn candidate_under(&self, rules: &Rules, output: Option<&str>) -> Result<Candidate, Stop> {
+        let rules = &request.rules;
         let before = self.files(|change| &change.old);
         let after = self.files(|change| &change.new);
         let tree_digest = files_digest(after.iter().map(|(path, entry)| (*path, *entry)));

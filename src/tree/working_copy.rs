@@ -27,10 +27,6 @@ pub struct WorkingCopy {
     is_graded: bool,
 }
 
-pub async fn read(sandbox: &Sandbox, request: &Request) -> Result<Capture, Loss> {
-    WorkingCopy::find(sandbox, request).await?.capture(sandbox).await
-}
-
 impl WorkingCopy {
     /// It must come before the agent starts. Only a repository in place is looked at.
     pub async fn find(sandbox: &Sandbox, request: &Request) -> Result<Self, Loss> {
@@ -100,7 +96,8 @@ impl WorkingCopy {
         if let Some(untouched) = &untouched {
             self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
         }
-        self.judge.limit(&mut walked);
+        let judge = self.judge.clone();
+        let walked = off_thread(move |_| judge.limit(walked)).await;
         let suspects: Wanted = walked.suspects.iter().map(|(path, stat)| (path.clone(), stat.size)).collect();
         let now = guest::fetch(sandbox, &suspects).await?;
         let originals = match &untouched {

@@ -70,14 +70,6 @@ impl Entry {
     }
 }
 
-impl std::ops::Deref for Entry {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.content
-    }
-}
-
 /// The content as text, unless it is binary.
 pub fn as_text(content: &[u8]) -> Option<&str> {
     str::from_utf8(content).ok().filter(|_| memchr::memchr(0, content).is_none())

@@ -1,6 +1,9 @@
 //! What the final tree may hold, and what `seal` and `export` carry.
 
 mod as_git;
+mod git_command;
+mod in_place;
+mod neighbours;
 mod sealing;
 mod strict;
 
