@@ -190,9 +190,8 @@ impl Loop<'_> {
     }
 
     async fn check_working_copy(&self) -> Result<Option<FullReply>, Stop> {
-        let Actor { request, sandbox, clock, .. } = *self.actor;
+        let Actor { working_copy, sandbox, clock, .. } = *self.actor;
         let _stopped = clock.hold();
-        let working_copy = crate::tree::WorkingCopy::find(sandbox, request).await?;
         let Some(why) = working_copy.check(sandbox).await? else { return Ok(None) };
         let advice = "Then submit again. Submitting it unchanged fails the task.";
         Ok(Some(FullReply::long_error(&format!(

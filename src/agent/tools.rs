@@ -153,7 +153,7 @@ impl Tools<'_> {
             Action::Run(RunCommand { command }) => {
                 let timeout = Duration::from_secs_f64(self.options.command_timeout_s);
                 let run = frames::Run::new(Program::Script(command), timeout, keep.div_ceil(2));
-                sandbox.ask(run).await?.map(|ran| describe(&ran, timeout))
+                sandbox.ask(run).await?.map(|ran| describe(&ran, timeout, self.forgives))
             }
         };
         Ok(reply.unwrap_or_else(FullReply::error))
@@ -226,12 +226,15 @@ fn parse_submission(arguments: &str, fields: &BTreeMap<String, SubmitField>) -> 
     Ok(submission)
 }
 
-fn describe(ran: &Ran, timeout: Duration) -> FullReply {
+fn describe(ran: &Ran, timeout: Duration, tells_of_the_disk: bool) -> FullReply {
     let timed_out =
         || FullReply::error(format!("the command timed out after {} s and was killed", timeout.as_secs_f64()));
     let mut reply = ran.exit.map_or_else(timed_out, FullReply::exit).with_output(&ran.output);
     if ran.evicted_jobs {
         reply.mention("background jobs had used up the process limit, and were killed");
+    }
+    if ran.disk_is_full && tells_of_the_disk {
+        reply.mention("the disk is full, which can fail or kill a process; delete what you do not need");
     }
     reply
 }

@@ -20,8 +20,13 @@ use crate::evidence::viewer;
 pub const SUMMARY: &str = "result.json";
 const RESULT_LINE: &str = "trial-result.json";
 const CELL: &str = "cell.json";
-const TRANSCRIPT: &str = "agent/trajectory.json";
 const JOURNAL: &str = "turns.jsonl";
+/// Artifacts, and where Harbor's viewer looks for them.
+const VIEWER_COPIES: [(&str, &str); 3] = [
+    ("transcript.json", "agent/trajectory.json"),
+    ("verifier/output.txt", "verifier/test-stdout.txt"),
+    ("reward.json", "verifier/reward.json"),
+];
 
 pub struct TrialDirectory(pub PathBuf);
 
@@ -137,7 +142,7 @@ impl TrialDirectory {
     pub fn store(&self, attempt: &Path, cell: &Cell, result: &TrialResult) -> io::Result<bool> {
         let replaces = cell.resumable || !self.has_served_verdict();
         if replaces {
-            for name in [SUMMARY, RESULT_LINE, TRANSCRIPT] {
+            for name in [SUMMARY, RESULT_LINE].into_iter().chain(VIEWER_COPIES.map(|(_, path)| path)) {
                 unless_missing(fs::remove_file(self.0.join(name)))?;
             }
             unless_missing(fs::remove_dir_all(self.0.join("artifacts")))?;
@@ -170,9 +175,12 @@ impl TrialDirectory {
 
     /// Writes the files that follow from the result line, as far as they are not there in full. The summary is last.
     pub fn unpack(&self, request: &Request, result: &TrialResult, agent: &str, started: Timestamp) -> io::Result<()> {
-        let artifacts = result.artifacts.iter().map(|(path, content)| (format!("artifacts/{path}"), content));
-        let transcript = result.artifacts.get("transcript.json").map(|content| (TRANSCRIPT.into(), content));
-        for (path, content) in artifacts.chain(transcript) {
+        let mut files: Vec<_> =
+            result.artifacts.iter().map(|(path, text)| (format!("artifacts/{path}"), text)).collect();
+        for (artifact, path) in VIEWER_COPIES {
+            files.extend(result.artifacts.get(artifact).map(|text| (path.to_owned(), text)));
+        }
+        for (path, content) in files {
             let path = self.0.join(path);
             if length(&path) != Some(content.len() as u64) {
                 write_copy(&path, content.as_bytes())?;

@@ -92,3 +92,12 @@ fn submit_output_says_what_cannot_be_returned() {
     assert_eq!(lines["insists"].ends("oversized_artifact")["usage"]["requests"], 3);
     assert_eq!(lines["late"].ends("oversized_artifact")["usage"]["requests"], 2);
 }
+
+#[test]
+fn a_full_disk_is_told_to_the_model() {
+    let image = need!(docker::shell());
+    let mock = Mock::scripted([("a", vec![run("cat /dev/zero > /scratch/full"), run("rm /scratch/full")])]);
+    let line = Bridge::new(&mock).image(image).one(&Request::repository("a"));
+    let replies = line.ends("candidate").tool_replies();
+    assert!(replies[0].starts_with("exit=1\n[the disk is full") && replies[1] == "exit=0\n", "{replies:?}");
+}

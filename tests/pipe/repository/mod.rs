@@ -2,6 +2,7 @@
 
 mod assay;
 mod habits;
+mod in_place;
 mod window;
 
 use crate::support::*;
