@@ -23,9 +23,22 @@ fn assert_current(name: &str, content: &str) {
     }
     let stored = std::fs::read_to_string(path(name)).unwrap_or_default();
     assert!(
-        stored == content,
+        without_lock_digest(&stored) == without_lock_digest(content),
         "fixtures/{name} has drifted; run `UPDATE_FIXTURES=1 cargo test fixtures`. Now:\n{content}"
     );
+}
+
+/// A result names the lock files that the bridge was built from, and its manifest has a checksum over that.
+fn without_lock_digest(lines: &str) -> String {
+    let mut masked = lines.to_owned();
+    for line in lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()) {
+        let Some(configuration) = line["artifacts"]["configuration.json"].as_str() else { continue };
+        masked = masked.replace(&reference(configuration), "");
+        if let Some(digest) = Line(line.clone()).json("configuration.json")["identity"]["lock_digest"].as_str() {
+            masked = masked.replace(digest, "");
+        }
+    }
+    masked
 }
 
 /// The binary with no key and no `--routes`, as a caller would run it.
@@ -101,18 +114,18 @@ fn outcomes() {
             .clone();
     let good = || answer("answer = 42\n");
     let plain = || Request::new("task");
+    let bound = || plain().bound(image.as_str().unwrap());
     let text = |content: &str| completion([]).with("choices.0.message.content", content);
     let cases = [
         ("candidate", plain(), good()),
-        ("candidate.bound", plain().bound(image.as_str().unwrap()), good()),
+        ("candidate.bound", bound(), good()),
         ("no_tool_call", plain(), text("Here is my answer.")),
         ("empty_reply", plain(), text("")),
         ("invalid_tool_call", plain(), answer("")),
         ("output_token_limit", plain(), good().with("choices.0.native_finish_reason", "max_output_tokens")),
-        ("conversation_limit", plain(), Reply::error("400 Bad Request", "The maximum context length is 8192 tokens.")),
-        ("cost_limit", plain().set("agent", json!({"max_cost_usd": 0.001})), good()),
-        ("binary_payload", plain(), answer("a\0b")),
-        ("storage_exhausted", plain().files(&[("large".into(), vec![0xff; 15 << 20])].into()), good()),
+        ("conversation_limit", bound(), Reply::error("400 Bad Request", "The maximum context length is 8192 tokens.")),
+        ("cost_limit", bound().set("agent", json!({"max_cost_usd": 0.001})), good()),
+        ("binary_payload", bound(), answer("a\0b")),
         ("harness_deadline", plain().set("limits.timeout_s", 1), good().after_ms(2000)),
         ("transport_failure", plain(), Reply::Cut),
         ("provider_response", plain(), good().with("choices", Value::Null)),
@@ -120,7 +133,7 @@ fn outcomes() {
         ("provider_identity", plain(), good().with("provider", "Another Provider")),
         ("provider_usage", plain(), good().with("usage.cost", Value::Null)),
         ("unexpected_field", plain(), good().with("surprise", true)),
-        ("response_limit", plain().set("agent", json!({"max_response_bytes": 100})), good()),
+        ("response_limit", bound().set("agent", json!({"max_response_bytes": 100})), good()),
         ("route_closed", plain(), good().with("model", "another/model")),
         ("run_budget", plain(), good()),
     ];
@@ -130,12 +143,8 @@ fn outcomes() {
             requests.push(Request::new("next"));
         }
         let options: &[&str] = if name == "run_budget" { &["--max-cost", "0.001"] } else { &[] };
-        if name != "storage_exhausted" {
-            assert_current(
-                &format!("golden/{name}.request.jsonl"),
-                &requests.iter().map(Request::to_string).collect::<String>(),
-            );
-        }
+        let input: String = requests.iter().map(Request::to_string).collect();
+        assert_current(&format!("golden/{name}.request.jsonl"), &input);
         let lines = replayed(&format!("golden/{name}.result.jsonl"), &requests, &Mock::always(reply), options);
         assert_eq!(last_ending(&lines), name.trim_end_matches(".bound"));
     }
@@ -189,7 +198,7 @@ fn outcomes_without_a_call() {
 fn rejections() {
     need!(docker::engine());
     let plain = || Request::new("task");
-    let repeated = plain().set("agent", json!({"max_cost_usd": 0.001})).to_string().repeat(2);
+    let repeated = plain().to_string().repeat(2);
     let cases = [
         ("invalid_json", "{\"cell_id\": \"task:a:w0\",\n".into()),
         ("line_too_long", format!("\"{}\"\n", "x".repeat(256 << 20))),

@@ -56,3 +56,15 @@ fn the_first_releases_repository_trials_are_not_run_again_and_replay_to_the_same
         assert_eq!(line["usage"]["requests"], recorded["usage"]["requests"], "{}", line.subject());
     }
 }
+
+/// A live trial that gets these responses ends otherwise today.
+#[test]
+fn the_first_releases_recordings_keep_their_rules() {
+    need!(docker::engine());
+    let recordings = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/formats/1/recordings");
+    for ending in ["binary_payload", "conversation_limit", "cost_limit", "response_limit"] {
+        let request = std::fs::read(recordings.join(format!("{ending}.request.jsonl"))).unwrap();
+        let replay = Bridge::offline().path("--replay", recordings.join(format!("{ending}.result.jsonl")));
+        assert_eq!(replay.feed(request).endings(), [ending]);
+    }
+}

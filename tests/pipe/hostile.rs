@@ -20,16 +20,31 @@ const HOG: &str = "head -c 400M /dev/zero | tail";
 const ANY_SCORED: &str = "";
 const FILL: &str = "for d in /tmp /scratch /dev/shm /logs/agent; do yes > $d/x; done";
 
+/// Once as a user on a read-only root, and once as root in an image's own repository.
+fn check_in_both_sandboxes(cases: &[Case], command_timeout_s: u32) {
+    check(cases, command_timeout_s);
+    check_as_root(cases, command_timeout_s);
+}
+
 pub fn check(cases: &[Case], command_timeout_s: u32) {
     let image = need!(docker::shell());
+    check_requests(cases, command_timeout_s, |request| request.set("environment", json!({"image": image})));
+}
+
+fn check_as_root(cases: &[Case], command_timeout_s: u32) {
+    let image = need!(docker::task());
+    check_requests(cases, command_timeout_s, |request| request.in_place(image));
+}
+
+fn check_requests(cases: &[Case], command_timeout_s: u32, place: impl Fn(Request) -> Request) {
     let mock =
         Mock::scripted(cases.iter().map(|case| (case.name, case.steps.iter().map(|step| run(&step.0)).collect())));
     let options = json!({
         "kind": "repository", "command_timeout_s": command_timeout_s,
         "max_response_bytes": 200_000, "max_conversation_bytes": 300_000, "max_request_bytes": 400_000,
     });
-    let requests: Vec<_> = cases.iter().map(|case| Request::new(case.name).set("agent", options.clone())).collect();
-    let results = Bridge::new(&mock).image(image).args(["--jobs", "3"]).run(&requests).by_subject();
+    let requests: Vec<_> = cases.iter().map(|case| place(Request::new(case.name)).set("agent", options.clone())).collect();
+    let results = Bridge::new(&mock).args(["--jobs", "3"]).run(&requests).by_subject();
     for Case { name, steps, ending } in cases {
         let line = if *ending == ANY_SCORED { &results[*name] } else { results[*name].ends(ending) };
         assert_ne!(line["outcome"]["kind"], "infrastructure_failure", "{name}: {}", line.detail());
@@ -63,6 +78,8 @@ fn processes_and_output() {
             "candidate",
         ),
         case("heredoc", [(&heredoc, "exit=0\n140001\n")], "candidate"),
+        case("pkill-f", [("grep -l server /proc/$$/cmdline; echo ok", "exit=0\nok\n")], "candidate"),
+        case("nproc", [("nproc", "exit=0\n1\n")], "candidate"),
         case("exit-137", [("exit 137", "exit=137\n"), ("kill -9 $$", "exit=137\n")], "candidate"),
         case(
             "kill-all",
@@ -92,7 +109,7 @@ fn processes_and_output() {
                 ("prlimit --pid $$ --nofile=99:99 && taskset -p 1 $$ && chrt -i -p 0 $$ && renice 19 $$", "exit=0"),
                 ("prlimit --pid 1 --nofile=3:3", "not permitted"),
                 ("renice 19 1", "not permitted"),
-                ("renice 19 -u 1000", "not permitted"),
+                ("renice 19 -u $UID", "not permitted"),
                 ("chrt -i -p 0 1", "not permitted"),
                 ("taskset -p 1 1", "not permitted"),
                 ALIVE,
@@ -100,7 +117,7 @@ fn processes_and_output() {
             "candidate",
         ),
     ];
-    check(&cases, 60);
+    check_in_both_sandboxes(&cases, 60);
 }
 
 #[test]
@@ -123,7 +140,7 @@ fn timeouts() {
             "candidate",
         ),
     ];
-    check(&cases, 3);
+    check_in_both_sandboxes(&cases, 3);
 }
 
 #[test]
@@ -144,6 +161,31 @@ fn memory_and_storage() {
         case("guest-out-of-memory", [(&format!("yes | head -c 7M > large; {FILL}"), "out of memory")], "memory_limit"),
     ];
     check(&cases, 60);
+}
+
+#[test]
+fn what_only_root_can_try() {
+    let fill = "for i in $(seq 99); do head -c 9M /dev/zero > /fill$i; done";
+    let hidden = "for i in $(seq 99); do exec {f}> /x; rm /x; head -c 9M /dev/zero >&$f; done";
+    let cases = [
+        case("hog", [(HOG, "out of memory"), ALIVE], "candidate"),
+        case("full-disk", [(fill, "storage_mb"), ("rm /fill*", "exit=0"), ("echo two > a.txt", "exit=0")], "candidate"),
+        case("full-disk-kept", [(fill, "storage_mb"), ALIVE], "candidate"),
+        case("deleted-files", [(hidden, "exit=137"), ALIVE], "candidate"),
+        case("one-huge-file", [("yes > /big; wc -c < /big", ""), ("wc -c < /big", "\n33554432\n")], "candidate"),
+        case("no-programs", [("echo two > a.txt; rm -rf /bin /lib* /etc/passwd /tmp /logs", "")], "candidate"),
+        case("no-repository", [("cd /; rm -rf /app", "exit=0"), ALIVE], "candidate"),
+        case("unreadable", [("echo two > a.txt; chown 5:5 . a.txt; chmod 0 a.txt .", "exit=0")], "candidate"),
+        case(
+            "kernel",
+            [
+                ("grep ' /proc/sys ' /proc/mounts", " ro,"),
+                ("grep CapBnd /proc/self/status", "00000000000000fb"),
+            ],
+            "candidate",
+        ),
+    ];
+    check_as_root(&cases, 60);
 }
 
 #[test]

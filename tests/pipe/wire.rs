@@ -82,7 +82,7 @@ fn each_mistake_is_named() {
         (new().set("model_route.endpoint", "http://127.0.0.1:1"), "unknown_route", "--routes"),
         (agent(json!({"kind": "chat"})), "invalid_request", "repository"),
         (agent(json!({"max_turns": 3})), "invalid_request", "agent.max_turns"),
-        (agent(json!({"kind": "repository", "max_turns": 1001})), "invalid_request", "from 1 to 1000"),
+        (agent(json!({"kind": "repository", "max_turns": 0})), "invalid_request", "from 1 to "),
         (agent(json!({"kind": "repository", "writable_prefixes": ["src"]})), "invalid_request", "ends in `/`"),
         (agent(json!({"kind": "repository", "env": {"A=B": ""}})), "invalid_request", "agent.env"),
         (agent(json!({"kind": "command"})), "invalid_request", "agent.argv"),
@@ -117,7 +117,7 @@ fn each_mistake_is_named() {
     let checked = check(cases.iter().map(|case| case.0.to_string()).collect::<String>());
     assert_eq!(checked.lines.len(), cases.len());
     for (line, (_, cause, words)) in checked.lines.iter().zip(cases) {
-        assert!(line.ends(cause).detail().contains(words), "{words}: {}", line.detail());
+        assert!(line.ending() == cause && line.detail().contains(words), "{cause}, {words}: {}", line["outcome"]);
     }
 
     let near_misses =

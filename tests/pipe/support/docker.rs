@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 /// The shell image is made of this machine's own programs, so that the tests need no registry.
 const PROGRAMS: &str = "bash sh cat chmod chrt cp dd env grep head id ln ls mkdir mkfifo mv nohup prlimit renice rm \
-    seq setsid sleep stty tail taskset touch tr truncate wc yes";
+    seq setsid sleep stty tail taskset touch tr truncate wc yes chown nproc";
 
+static SKIPPED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 static ANSWERS: LazyLock<bool> = LazyLock::new(|| try_docker(&["version"], &[]).is_some());
 
 pub fn try_docker(args: &[&str], input: &[u8]) -> Option<String> {
@@ -28,9 +29,25 @@ pub fn docker(args: &[&str]) -> String {
 
 pub fn skip<T>(why: &str) -> Option<T> {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{why}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
     // Past the test runner's capture.
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {why}");
+    let mut skipped = SKIPPED.lock().unwrap();
+    if skipped.is_empty() {
+        atexit(say_how_much_was_skipped);
+    }
+    skipped.insert(test);
     None
+}
+
+// SAFETY: this is the C library's signature.
+unsafe extern "C" {
+    safe fn atexit(callback: extern "C" fn()) -> std::ffi::c_int;
+}
+
+extern "C" fn say_how_much_was_skipped() {
+    let count = SKIPPED.lock().map_or(0, |skipped| skipped.len());
+    let _ = writeln!(std::io::stderr(), "{count} of the tests that passed were SKIPPED, and prove nothing; see above.");
 }
 
 pub fn engine() -> Option<()> {
@@ -54,6 +71,17 @@ pub fn leftovers(pid: u32) -> Vec<String> {
 
 pub fn shell() -> Option<&'static str> {
     static IMAGE: LazyLock<String> = LazyLock::new(|| import("shell", &[], &[]));
+    engine().map(|()| IMAGE.as_str())
+}
+
+/// The shell image as a task's: its user is root, and its repository is `/app`.
+pub fn task() -> Option<&'static str> {
+    const FILES: [(&str, &str); 3] = [
+        ("app/a.txt", "one\n"),
+        ("etc/passwd", "root:x:0:0::/root:/bin/bash\nworker:x:1234:1235::/home/worker:/bin/bash\n"),
+        ("tmp/.keep", ""),
+    ];
+    static IMAGE: LazyLock<String> = LazyLock::new(|| import("task", &FILES, &["WORKDIR /app"]));
     engine().map(|()| IMAGE.as_str())
 }
 

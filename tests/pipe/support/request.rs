@@ -65,6 +65,11 @@ impl Request {
         repository.iter().fold(self, |request, (path, content)| request.file(&format!("workspace/{path}"), content))
     }
 
+    /// The repository is the image's own.
+    pub fn in_place(self, image: &str) -> Self {
+        self.files(&Tree::new()).set("environment", json!({"image": image, "repository": "image"}))
+    }
+
     pub fn bound(self, image: &str) -> Self {
         Self { bound_to: Some(image.into()), ..self }
     }
