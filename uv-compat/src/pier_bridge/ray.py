@@ -1,7 +1,8 @@
 """Spreads a batch over a Ray cluster, with one bridge on each node. Needs the `ray` extra."""
 
 import asyncio
-import os
+import functools
+import json
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from decimal import ROUND_DOWN, Decimal
@@ -12,19 +13,12 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ._bridge import Bridge
-from ._process import Json, Options, identity
+from ._process import Json, Options, arguments, ask, identity
 
 _REFUSED_OPTIONS = {
     "--jobs": "pass jobs=",
     "--max-cost": "every node would get the whole cap; pass max_cost=",
     "--output-dir": "a resumed cell could land on another node and be paid for again; keep the yielded lines",
-}
-_UNOBSERVED: Json = {
-    **dict.fromkeys(["uid", "gid", "scratch_quota_mb", "memory_limit_mb", "pids_limit", "storage_limit_mb"], 0),
-    **dict.fromkeys(["containers_remaining", "child_processes_remaining"], 0),
-    **dict.fromkeys(["workspace_read_only", "root_read_only", "teardown_completed"], False),
-    **dict.fromkeys(["submission_mount", "scratch_mount", "scratch_mount_kind", "network_policy"], "unknown"),
-    "cpu_limit": 0.0,
 }
 
 
@@ -78,7 +72,7 @@ def run(
                 line = _lost(request, f"its node or bridge was lost: {str(error)[-1500:]}", sent=True)
                 usable.discard(node)
             # A node whose share is spent fails trials at once, and would take the queue from those with money left.
-            if line["outcome"].get("detail", "").startswith("agent loop stopped: run_budget") and len(usable) > 1:
+            if _share_is_spent(line) and len(usable) > 1:
                 usable.discard(node)
             free = deque(each for each in (*free, slot) if each in usable)
             yield line | {"line": number} if "line" in line else line
@@ -98,7 +92,7 @@ def _place(resource: str) -> list[Any]:
 
 
 def _node_options(options: Options, jobs: int, max_cost: Decimal | float | str | None, nodes: int) -> Options:
-    for name in (os.fspath(option).partition("=")[0] for option in options):
+    for name in (option.partition("=")[0] for option in arguments(options)):
         if name in _REFUSED_OPTIONS:
             raise ValueError(f"{name} cannot be used on Ray: {_REFUSED_OPTIONS[name]}")
     if max_cost is None:
@@ -113,6 +107,16 @@ def _start(nodes: list[Any], options: Options) -> None:
         raise ValueError(f"the nodes differ in their bridge or image, so results would not compare: {identities}")
 
 
+def _share_is_spent(line: Json) -> bool:
+    facts: Json = json.loads(line.get("artifacts", {}).get("result.json", "{}"))
+    return facts.get("reason") == "run_budget"
+
+
+@functools.cache
+def _unobserved() -> Json:
+    return ask((), "unobserved")
+
+
 def _lost(request: Json, why: str, *, sent: bool) -> Json:
     detail = f"agent loop stopped: sandbox_failure: {why}"
     unknown_usage = {"prompt_tokens": None, "completion_tokens": None, "cost_usd": None, "requests": 0}
@@ -120,6 +124,6 @@ def _lost(request: Json, why: str, *, sent: bool) -> Json:
         "cell_id": request.get("cell_id"),
         "outcome": {"kind": "infrastructure_failure", "cause": "enforcement", "detail": detail, "exception_type": None},
         "usage": unknown_usage if sent else None,
-        "effective": dict(_UNOBSERVED),
+        "effective": dict(_unobserved()),
         "artifacts": {},
     }
