@@ -35,7 +35,8 @@ pub fn system_prompt(request: &Request, options: &RepositoryOptions) -> String {
     let submitted = match request.rules.tree {
         TreeRules::Git => "all that is left in the working copy is submitted, unless git ignores it",
         TreeRules::Strict | TreeRules::StrictWithPackageIgnores => {
-            "all that is left in the working copy is submitted, and it may hold no new binary file, symlink or hard link"
+            "all that is left in the working copy is submitted, and it may hold no new binary file, symlink or \
+             hard link"
         }
     };
     // There the file tools reach only the working copy.

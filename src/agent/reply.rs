@@ -180,7 +180,7 @@ mod tests {
             (page(&long(b"a\nb\n"), None), "a\nb\n[partial page of a file of 204 bytes] next start_line=7"),
             (page(&long(b""), None), "xxxxxx\n[line cut; run_command can show the rest] next start_line=6"),
             (page(&long(b""), Some(10)), "xxxxxx\n[line cut; go on with start_byte=16] next start_line=5"),
-            (page(&long("xxxxxé".as_bytes()), Some(0)), "xxxxx\n[line cut; go on with start_byte=5] next start_line=5"),
+            (page(&long("xxxé€".as_bytes()), Some(0)), "xxxé\n[line cut; go on with start_byte=5] next start_line=5"),
             (page(&long(b"\xff"), Some(0)), "\u{fffd}xxx\n[line cut; go on with start_byte=4] next start_line=5"),
         ];
         for (reply, body) in cases {

@@ -112,8 +112,8 @@ impl Store {
             }
             Holding::Foreign => {
                 return refuse(format!(
-                    "--output-dir holds a result for {cell} from another request, image or replay mode; to resume, send \
-                     the same line with the same --image and --replay; otherwise use another cell_id or directory"
+                    "--output-dir holds a result for {cell} from another request, image or replay mode; to resume, \
+                     send the same line with the same --image and --replay; otherwise use another cell_id or directory"
                 ));
             }
             Holding::Unattributed => {
