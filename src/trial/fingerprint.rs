@@ -7,8 +7,17 @@ use serde_json::{Map, Value, json};
 
 use super::admitted::{Runtime, Trial};
 use crate::contract::{Agent, AgentKind, Limits, Ref, Tree, Verifier, entries_digest};
+use crate::evidence::Fingerprint;
 
-pub fn fingerprint(trial: &Trial, runtime: &Runtime) -> Ref {
+pub fn fingerprint(trial: &Trial, runtime: &Runtime) -> Fingerprint {
+    let mut newer = newer_members(trial, runtime);
+    let whole = digest(trial, runtime, &newer);
+    newer.retain(|name, _| name != "verifier" && name != "verifier_image");
+    let without_verifier = trial.request.verifier.is_some().then(|| digest(trial, runtime, &newer));
+    Fingerprint { whole, without_verifier }
+}
+
+fn digest(trial: &Trial, runtime: &Runtime, newer: &Map<String, Value>) -> Ref {
     let request = &trial.request;
     let route = &request.route;
     let asked = json!({
@@ -20,9 +29,8 @@ pub fn fingerprint(trial: &Trial, runtime: &Runtime) -> Ref {
     });
     let mut parts =
         vec![asked, json!(request.exchange), json!(runtime.image.id), json!(trial.bridge.models.replaying())];
-    let newer = newer_members(trial, runtime);
     if !newer.is_empty() {
-        parts.push(newer.into());
+        parts.push(json!(newer));
     }
     Ref::of(Value::Array(parts).to_string())
 }

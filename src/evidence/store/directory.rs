@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::disk::{length, off_thread, read_json, write_atomically, write_copy};
-use super::journal::{Cell, Journal, JournalLine};
+use super::journal::{Cell, Fingerprint, Journal, JournalLine};
 use super::trial::{Earlier, Holding, SUMMARY, TrialDirectory};
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
-use crate::contract::{CellId, Ref, Rejection, Request, TrialResult};
+use crate::contract::{CellId, Rejection, Request, TrialResult};
 use crate::evidence::artifacts::Report;
 use crate::evidence::ledger::{Ledger, Spend};
 use crate::evidence::{append_line, viewer};
@@ -92,14 +92,14 @@ impl Store {
         self: &Arc<Self>,
         request: &Arc<Request>,
         agent: &str,
-        fingerprint: &Ref,
+        fingerprint: &Fingerprint,
     ) -> Result<Option<TrialResult>, Rejection> {
         let (store, request) = (self.clone(), request.clone());
         let (agent, fingerprint) = (agent.to_owned(), fingerprint.clone());
         off_thread(move || store.load(&request, &agent, fingerprint)).await
     }
 
-    fn load(&self, request: &Request, agent: &str, fingerprint: Ref) -> Result<Option<TrialResult>, Rejection> {
+    fn load(&self, request: &Request, agent: &str, fingerprint: Fingerprint) -> Result<Option<TrialResult>, Rejection> {
         let (cell, name) = (&request.cell, request.cell.trial_name());
         let trial = TrialDirectory(self.root.join(&name));
         let refuse = |why: String| Err(DuplicateCell.because(format!("cell_id: {why}")));
@@ -109,6 +109,12 @@ impl Store {
             Holding::InAttempt(attempt, result) => {
                 let _ = self.watch(trial.adopt(&attempt, &Cell { fingerprint, resumable: true }, &result));
                 result
+            }
+            Holding::GradedOtherwise => {
+                return refuse(format!(
+                    "--output-dir holds a verdict for {cell} under another verifier; to grade the same work anew with \
+                     no model call, pass that directory as --replay, and a new one as --output-dir"
+                ));
             }
             Holding::Foreign => {
                 return refuse(format!(
@@ -137,7 +143,7 @@ impl Store {
     pub async fn begin(
         self: &Arc<Self>,
         request: &Arc<Request>,
-        fingerprint: Ref,
+        fingerprint: Fingerprint,
         resumable: bool,
     ) -> Result<Attempt, String> {
         if let Some(failure) = self.failure() {

@@ -31,9 +31,26 @@ pub(super) enum JournalLine<'a> {
 /// What an attempt or a stored result is of. It is also `cell.json`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Cell {
-    pub fingerprint: Ref,
+    #[serde(flatten)]
+    pub fingerprint: Fingerprint,
     /// False for a session of `exec`, which a later run replaces.
     pub resumable: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    #[serde(rename = "fingerprint")]
+    pub whole: Ref,
+    /// `None` if the request has no verifier.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub without_verifier: Option<Ref>,
+}
+
+impl Fingerprint {
+    /// An agent never sees the verifier, so its work holds for any.
+    pub(super) fn is_same_for_the_agent(&self, other: &Self) -> bool {
+        self.without_verifier.as_ref().unwrap_or(&self.whole) == other.without_verifier.as_ref().unwrap_or(&other.whole)
+    }
 }
 
 /// An ending that was the agent's own doing, so that it stands whatever fails afterwards.

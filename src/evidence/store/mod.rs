@@ -7,5 +7,5 @@ mod record;
 mod trial;
 
 pub use directory::{Attempt, Store};
-pub use journal::{AgentEnding, ToolReply};
+pub use journal::{AgentEnding, Fingerprint, ToolReply};
 pub use record::Record;

@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::disk::{length, read_json, unless_missing, write_atomically, write_copy};
-use super::journal::{Cell, Journaled};
+use super::journal::{Cell, Fingerprint, Journaled};
 use crate::contract::InfrastructureCause::Enforcement;
 use crate::contract::{AgentKind, Outcome, Ref, Request, TrialResult};
 use crate::evidence::call::Answer;
@@ -37,6 +37,8 @@ pub enum Holding {
     Verdict(Box<TrialResult>),
     /// The trial's own copy is lost or damaged, and this attempt has it.
     InAttempt(PathBuf, Box<TrialResult>),
+    /// The verdict of a request that differs only in its verifier.
+    GradedOtherwise,
     /// The verdict of another request.
     Foreign,
     /// A verdict of which nothing says what request it is of.
@@ -53,12 +55,13 @@ pub enum Earlier {
 }
 
 impl TrialDirectory {
-    pub fn stored(&self, request: &Request, fingerprint: &Ref) -> Holding {
+    pub fn stored(&self, request: &Request, fingerprint: &Fingerprint) -> Holding {
         let failure = match read_json::<TrialResult>(&self.0.join(RESULT_LINE)) {
             Ok(Some(result)) if !result.outcome.is_final() => return Holding::Nothing,
             Ok(Some(result)) => match self.cell() {
                 Some(cell) if !cell.resumable => return Holding::Nothing,
                 Some(cell) if cell.fingerprint == *fingerprint => return Holding::Verdict(Box::new(result)),
+                Some(cell) if cell.fingerprint.is_same_for_the_agent(fingerprint) => return Holding::GradedOtherwise,
                 Some(_) => return Holding::Foreign,
                 None => Holding::Unattributed,
             },
@@ -74,14 +77,14 @@ impl TrialDirectory {
         read_json(&self.0.join(CELL)).ok().flatten()
     }
 
-    fn verdict_of_last_attempt(&self, request: &Request, fingerprint: &Ref) -> Option<Holding> {
+    fn verdict_of_last_attempt(&self, request: &Request, fingerprint: &Fingerprint) -> Option<Holding> {
         let attempt = self.served_attempts(request).next()?;
         let result = attempt.result.filter(|result| result.outcome.is_final())?;
         let is_ours = attempt.journaled.cell?.fingerprint == *fingerprint;
         is_ours.then(|| Holding::InAttempt(attempt.directory, Box::new(result)))
     }
 
-    pub fn earlier(&self, request: &Request, fingerprint: &Ref) -> Earlier {
+    pub fn earlier(&self, request: &Request, fingerprint: &Fingerprint) -> Earlier {
         for EarlierAttempt { journaled, result, .. } in self.served_attempts(request) {
             if result.is_some_and(|result| result.outcome.is_final()) {
                 break;
@@ -90,7 +93,7 @@ impl TrialDirectory {
                 continue;
             }
             let is_same_request = match journaled.cell.clone().or_else(|| self.cell()) {
-                Some(cell) if cell.fingerprint != *fingerprint => false,
+                Some(cell) if !cell.fingerprint.is_same_for_the_agent(fingerprint) => false,
                 _ => journaled.cell.is_some() || has_same_task_and_model(&journaled, request),
             };
             // An installed agent's state is its own, so there is no point to go on from but its end.
@@ -238,7 +241,8 @@ fn first_release_cell(result: &TrialResult, request: &Request) -> Option<Cell> {
     let exchange = document("manifest.json").map_or(json!(request.exchange), |manifest| manifest["exchange"].clone());
     let image = &configuration["identity"]["bridge_image_digest"];
     let parts = json!([asked, exchange, image, document("result.json")?["replayed"]]);
-    Some(Cell { fingerprint: Ref::of(parts.to_string()), resumable: true })
+    let fingerprint = Fingerprint { whole: Ref::of(parts.to_string()), without_verifier: None };
+    Some(Cell { fingerprint, resumable: true })
 }
 
 /// All that can be compared of a `repository` trial that the first release was running when it was killed.

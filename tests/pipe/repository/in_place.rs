@@ -75,4 +75,12 @@ fn grading_again_costs_no_call() {
     assert!(second.artifact("stopped/candidate.patch").contains("+three"));
     assert_eq!((&second["usage"], &second.json("result.json")["continued"]), (&first["usage"], &json!(true)));
     assert_eq!(read_tree(&out.path().join("a-a-w0/verifier"))["test-stdout.txt"], b"This gives no reward.\n");
+
+    let rewarding = |reward| {
+        let script = format!("#!/bin/sh\necho {reward} > /logs/verifier/reward.txt");
+        bridge().one(&request.clone().set("verifier.files", json!({"test.sh": script})))
+    };
+    assert_eq!(rewarding(1).ends("candidate").json("reward.json")["reward"], 1.0);
+    assert!(rewarding(0).ends("duplicate_cell").detail().contains("under another verifier"));
+    assert_eq!(mock.count(), 2);
 }
