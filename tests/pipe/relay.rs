@@ -229,14 +229,14 @@ const IMPATIENT: &str = r#"impatient() {
 fn an_agent_that_times_out_during_a_resend_is_not_scored_and_its_retry_costs_nothing() {
     let image = need!(docker::shell());
     let mock = Mock::new(|call| match (call.subject.as_str(), call.turn) {
-        (_, 0) => Reply::error("429 Too Many Requests\r\nRetry-After: 5", "slow down"),
+        (_, 0) => Reply::error("429 Too Many Requests\r\nRetry-After: 8", "slow down"),
         _ => reply_for(""),
     });
     let scripts = [
         ("quits", "impatient 0"),
-        ("lingers", "impatient 0 || { sleep 6; exit 1; }"),
-        ("retries", "until impatient 0; do :; done"),
-        ("fails_anyway", "until impatient 0; do :; done; exit 1"),
+        ("lingers", "impatient 0 || { sleep 9; exit 1; }"),
+        ("retries", "impatient 0 || post /v1/chat/completions 0 | grep Hello"),
+        ("fails_anyway", "impatient 0 || post /v1/chat/completions 0; exit 1"),
     ];
     let requests = scripts
         .map(|(name, script)| agent(name, &format!("{IMPATIENT}{script}"), &[chat(name)]).set("agent.max_turns", 1));

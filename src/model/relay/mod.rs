@@ -6,7 +6,7 @@ mod request;
 mod stream;
 mod translate;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::future::pending;
 use std::pin::pin;
@@ -39,6 +39,8 @@ use crate::contract::{GaveUp, Ref, Stop};
 const HEAD_BYTES: usize = 128 << 10;
 /// Some clients close their side as soon as they have sent their request, and still read the response.
 const HALF_CLOSE: Duration = Duration::from_millis(500);
+/// A retry can overtake the end of the connection that it replaces.
+const OVERTAKING: Duration = Duration::from_millis(100);
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -48,6 +50,8 @@ struct Relay<'a> {
     history: Mutex<History>,
     /// What the trajectory already names as removed.
     removed: Mutex<BTreeSet<String>>,
+    /// The requests that are under way.
+    open: Mutex<HashSet<Ref>>,
     /// Calls on which the agent hung up, by request. Its retry gets the same reply, with no new turn or cost.
     unheard: Mutex<HashMap<Ref, Arc<SetOnce<Relayed>>>>,
 }
@@ -75,6 +79,7 @@ pub async fn serve(model: &Arc<Model>, mut connections: mpsc::Receiver<DuplexStr
         stop: SetOnce::new(),
         history: Mutex::default(),
         removed: Mutex::default(),
+        open: Mutex::default(),
         unheard: Mutex::default(),
     };
     let mut open = FuturesUnordered::new();
@@ -142,7 +147,7 @@ impl Relay<'_> {
         let outgoing = adapt::outgoing(route, *release, &mut cleaned, &head.headers)?;
         self.note_removals(cleaned.removed.0);
 
-        let relayed = self.relay(api, messages, outgoing, hung_up(closed_at)).await?;
+        let relayed = self.relay(api, messages, outgoing, hung_up(closed_at, Instant::now())).await?;
         Ok(match &relayed.wait().await.body {
             RelayedBody::Accepted(json) if cleaned.stream => reply(200, "text/event-stream", stream::events(api, json)),
             RelayedBody::Accepted(json) => reply(200, "application/json", json.to_string()),
@@ -159,6 +164,10 @@ impl Relay<'_> {
         hung_up: impl Future<Output = ()>,
     ) -> Result<Arc<SetOnce<Relayed>>, Stop> {
         let digest = outgoing.digest.clone();
+        let is_repeated = !self.open.lock().insert(digest.clone());
+        if is_repeated {
+            tokio::time::sleep(OVERTAKING).await;
+        }
         let unheard = self.unheard.lock().remove(&digest);
         let is_retry = unheard.is_some();
         let relayed = unheard.unwrap_or_default();
@@ -171,11 +180,12 @@ impl Relay<'_> {
         tokio::select! {
             biased;
             () = hung_up => {
-                self.unheard.lock().insert(digest, relayed.clone());
+                self.unheard.lock().insert(digest.clone(), relayed.clone());
                 answered.await?;
             }
             turn = &mut answered => self.model.note_heard(turn?),
         }
+        self.open.lock().remove(&digest);
         Ok(relayed.clone())
     }
 
@@ -211,8 +221,7 @@ impl Relay<'_> {
     }
 }
 
-async fn hung_up(closed_at: &SetOnce<Instant>) {
-    let asked_at = Instant::now();
+async fn hung_up(closed_at: &SetOnce<Instant>, asked_at: Instant) {
     if *closed_at.wait().await < asked_at + HALF_CLOSE {
         pending().await
     }
