@@ -113,7 +113,7 @@ impl Store {
             Holding::GradedOtherwise => {
                 return refuse(format!(
                     "--output-dir holds a verdict for {cell} under another verifier; to grade the same work anew with \
-                     no model call, pass that directory as --replay, and a new one as --output-dir"
+                     no model call, --replay its {name}/trial-result.json into a new --output-dir"
                 ));
             }
             Holding::Foreign => {
