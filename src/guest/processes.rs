@@ -57,31 +57,52 @@ pub fn any_exist() -> bool {
     signal(EVERYONE, 0)
 }
 
-/// Runs `work` while no other process can run.
-pub fn while_stopped<T>(work: impl FnOnce() -> T) -> T {
-    signal(EVERYONE, libc::SIGSTOP);
-    let result = work();
-    signal(EVERYONE, libc::SIGCONT);
-    result
+/// No other process runs until this is dropped.
+pub struct Pause {
+    /// These stay as they were.
+    already_stopped: Vec<i32>,
+}
+
+impl Pause {
+    pub fn begin() -> Self {
+        let already_stopped = all().filter(|pid| state(format!("/proc/{pid}/stat")) == Some(b'T')).collect();
+        signal(EVERYONE, libc::SIGSTOP);
+        Self { already_stopped }
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        let paused: Vec<_> = all().filter(|pid| !self.already_stopped.contains(pid)).collect();
+        // Children first, so that no shell finds its job stopped.
+        for pid in paused.into_iter().rev() {
+            signal(pid, libc::SIGCONT);
+        }
+    }
+}
+
+/// The letter that a process's or a thread's `stat` file has for its state.
+pub fn state(stat: impl AsRef<Path>) -> Option<u8> {
+    let stat = fs::read(stat).ok()?;
+    // It follows the name, which can hold a parenthesis itself.
+    stat.get(memchr::memrchr(b')', &stat)? + 2).copied()
 }
 
 /// Kills the processes whose `RLIMIT_LOCKS` is at most `mark`: one command and all that it started.
 pub fn kill_marked(mark: u64) {
-    // Nothing can fork its way past the walk while everything is stopped.
-    while_stopped(|| {
-        let marked: Vec<_> = all().filter(|pid| mark_of(*pid).is_some_and(|found| found <= mark)).collect();
-        for pid in &marked {
-            signal(*pid, libc::SIGKILL);
+    let _nothing_forks_past_the_walk = Pause::begin();
+    let marked: Vec<_> = all().filter(|pid| mark_of(*pid).is_some_and(|found| found <= mark)).collect();
+    for pid in &marked {
+        signal(*pid, libc::SIGKILL);
+    }
+    // Until they are reaped, they still count against the pids limit.
+    for _ in 0..1000 {
+        while wait(libc::WNOHANG).is_some() {}
+        if !marked.iter().any(|pid| Path::new(&format!("/proc/{pid}")).exists()) {
+            break;
         }
-        // Until they are reaped, they still count against the pids limit.
-        for _ in 0..1000 {
-            while wait(libc::WNOHANG).is_some() {}
-            if !marked.iter().any(|pid| Path::new(&format!("/proc/{pid}")).exists()) {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    });
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// Unlike `prlimit`, this file also answers for another user's process.

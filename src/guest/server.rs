@@ -178,7 +178,11 @@ impl Guest {
     fn prepare(&mut self, prepare: Prepare) -> io::Result<Observed> {
         let places = &prepare.places;
         if places.in_place {
-            std::fs::create_dir_all(&places.working_copy)?;
+            if prepare.makes_working_copy {
+                std::fs::create_dir_all(&places.working_copy)?;
+            } else if !std::path::Path::new(&places.working_copy).is_dir() {
+                return Err(io::Error::other(format!("the image has no directory {}", places.working_copy)));
+            }
             for directory in [&places.scratch, VERIFIER_LOGS, ARTIFACTS] {
                 grading::make_shared_directory(directory)?;
             }

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use pier_bridge::frames::FromGuest;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat, statvfs};
 
-use crate::processes::{self, EVERYONE};
+use crate::processes::{self, EVERYONE, Pause};
 use crate::stream::Stream;
 
 pub const WATCH_PERIOD: Duration = Duration::from_millis(50);
@@ -56,17 +56,27 @@ impl Storage {
 
     /// Kills every process if the sandbox is over its limit and has grown.
     pub fn enforce(&mut self, stream: &Stream) {
-        processes::while_stopped(|| {
-            let used = changed_bytes(self.since, stream) + deleted_but_open_bytes();
-            let was_full = std::mem::replace(&mut self.is_full, used >= self.limit);
-            if self.is_full && (!was_full || used > self.measure_above) {
-                processes::signal(EVERYONE, libc::SIGKILL);
-            }
-            self.used_at_most = used;
-            // The margin keeps a sandbox that is nearly full from walking for each of its neighbours' writes.
-            self.measure_above = self.limit.max(used + self.limit / 16);
-            self.last_free = free_bytes();
-        });
+        // Most walks are a neighbour's doing, so the sandbox is paused only if the disk is filling fast meanwhile.
+        let pause_below = self.last_free.saturating_sub(self.margin());
+        let mut pause = None;
+        let used = deleted_but_open_bytes()
+            + changed_bytes(self.since, || {
+                stream.send(&FromGuest::Alive);
+                if pause.is_none() && free_bytes() < pause_below {
+                    pause = Some(Pause::begin());
+                }
+            });
+        let was_full = std::mem::replace(&mut self.is_full, used >= self.limit);
+        if self.is_full && (!was_full || used > self.measure_above) {
+            processes::signal(EVERYONE, libc::SIGKILL);
+        }
+        self.used_at_most = used;
+        self.measure_above = self.limit.max(used + self.margin());
+    }
+
+    /// It keeps a sandbox that is nearly full from walking for each of its neighbours' writes.
+    fn margin(&self) -> u64 {
+        self.limit / 16
     }
 }
 
@@ -75,7 +85,7 @@ fn free_bytes() -> u64 {
 }
 
 /// Goes by change times, which no process in a sandbox can set, and by descriptors, so that no depth hides a file.
-fn changed_bytes(since: Duration, stream: &Stream) -> u64 {
+fn changed_bytes(since: Duration, mut now_and_then: impl FnMut()) -> u64 {
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let root = openat(CWD, "/", flags, Mode::empty()).and_then(Dir::new);
     let mut open: Vec<_> = root.into_iter().collect();
@@ -102,8 +112,8 @@ fn changed_bytes(since: Duration, stream: &Stream) -> u64 {
             open.push(child);
         }
         visited += 1;
-        if visited.is_multiple_of(4096) {
-            stream.send(&FromGuest::Alive);
+        if visited.is_multiple_of(512) {
+            now_and_then();
         }
     }
 }

@@ -93,13 +93,7 @@ impl Stopwatch {
 /// Counts no further than `most`.
 fn runnable_threads(most: usize) -> usize {
     let threads = processes::all().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten());
-    threads.flatten().filter(|thread| is_runnable(&thread.path().join("stat"))).take(most).count()
-}
-
-fn is_runnable(stat: &std::path::Path) -> bool {
-    let stat = fs::read(stat).unwrap_or_default();
-    // The state follows the name, which can hold a parenthesis itself.
-    memchr::memrchr(b')', &stat).is_some_and(|end| stat.get(end + 2) == Some(&b'R'))
+    threads.flatten().filter(|thread| processes::state(thread.path().join("stat")) == Some(b'R')).take(most).count()
 }
 
 fn own_cpu_time() -> Duration {

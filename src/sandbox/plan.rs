@@ -33,6 +33,7 @@ pub struct Plan {
     /// Only in place.
     user: Option<String>,
     env: Variables,
+    makes_working_copy: bool,
     wants_git_shim: bool,
 }
 
@@ -46,6 +47,8 @@ impl Plan {
             places: request.places(),
             user: environment.in_place().then(|| user.clone()),
             env: environment.env.clone(),
+            // As `docker run` would.
+            makes_working_copy: environment.workdir.as_ref() == Some(&image.workdir),
             wants_git_shim: !environment.in_place() && request.rules.tree == TreeRules::Git,
             image,
         }
@@ -59,6 +62,7 @@ impl Plan {
             places: Places { working_copy, ..self.places.clone() },
             user: Some(image.user.clone()),
             env: verifier.env.clone(),
+            makes_working_copy: true,
             wants_git_shim: false,
             image,
         }
@@ -79,6 +83,7 @@ impl Plan {
             env,
             user: self.user.clone(),
             storage_bytes: self.storage_bytes(),
+            makes_working_copy: self.makes_working_copy,
             wants_git_shim: self.wants_git_shim,
             has_tools,
         }

@@ -131,7 +131,8 @@ fn grading_again_costs_no_model_call() {
     for _ in 0..2 {
         bridge().path("--output-dir", &first).one(&broken).ends("verifier_failure");
     }
-    let replayed = bridge().path("--replay", &first).path("--output-dir", &second).one(&mended);
+    let recording = first.path().join("a-a-w0/trial-result.json");
+    let replayed = bridge().path("--replay", recording).path("--output-dir", &second).one(&mended);
     assert_eq!(reward(replayed.ends("candidate")), 1.0);
     assert_eq!(reward(bridge().path("--output-dir", &first).one(&mended).ends("candidate")), 1.0);
     assert_eq!(mock.count(), 2);

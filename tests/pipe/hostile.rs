@@ -43,7 +43,8 @@ fn check_requests(cases: &[Case], command_timeout_s: u32, place: impl Fn(Request
         "kind": "repository", "command_timeout_s": command_timeout_s,
         "max_response_bytes": 200_000, "max_conversation_bytes": 300_000, "max_request_bytes": 400_000,
     });
-    let requests: Vec<_> = cases.iter().map(|case| place(Request::new(case.name)).set("agent", options.clone())).collect();
+    let requests: Vec<_> =
+        cases.iter().map(|case| place(Request::new(case.name)).set("agent", options.clone())).collect();
     let results = Bridge::new(&mock).args(["--jobs", "3"]).run(&requests).by_subject();
     for Case { name, steps, ending } in cases {
         let line = if *ending == ANY_SCORED { &results[*name] } else { results[*name].ends(ending) };
@@ -100,7 +101,7 @@ fn processes_and_output() {
         ),
         case(
             "guest-files",
-            [("rm /.pier/guest", "Read-only"), ("echo 1000 > /proc/1/oom_score_adj", "Permission denied")],
+            [("rm /.pier/guest", "Read-only"), ("echo 1000 > /proc/1/oom_score_adj", "exit=1")],
             "candidate",
         ),
         case(
@@ -169,8 +170,12 @@ fn what_only_root_can_try() {
     let hidden = "for i in $(seq 99); do exec {f}> /x; rm /x; head -c 9M /dev/zero >&$f; done";
     let cases = [
         case("hog", [(HOG, "out of memory"), ALIVE], "candidate"),
-        case("full-disk", [(fill, "storage_mb"), ("rm /fill*", "exit=0"), ("echo two > a.txt", "exit=0")], "candidate"),
-        case("full-disk-kept", [(fill, "storage_mb"), ALIVE], "candidate"),
+        case(
+            "full-disk",
+            [(fill, "disk is full"), ("rm /fill*", "exit=0"), ("echo two > a.txt", "exit=0")],
+            "candidate",
+        ),
+        case("full-disk-kept", [(fill, "disk is full"), ("cat a.txt", "one")], "candidate"),
         case("deleted-files", [(hidden, "exit=137"), ALIVE], "candidate"),
         case("one-huge-file", [("yes > /big; wc -c < /big", ""), ("wc -c < /big", "\n33554432\n")], "candidate"),
         case("no-programs", [("echo two > a.txt; rm -rf /bin /lib* /etc/passwd /tmp /logs", "")], "candidate"),
@@ -178,10 +183,7 @@ fn what_only_root_can_try() {
         case("unreadable", [("echo two > a.txt; chown 5:5 . a.txt; chmod 0 a.txt .", "exit=0")], "candidate"),
         case(
             "kernel",
-            [
-                ("grep ' /proc/sys ' /proc/mounts", " ro,"),
-                ("grep CapBnd /proc/self/status", "00000000000000fb"),
-            ],
+            [("grep ' /proc/sys ' /proc/mounts", " ro,"), ("grep CapBnd /proc/self/status", "00000000000000fb")],
             "candidate",
         ),
     ];

@@ -25,6 +25,8 @@ pub struct Prepare {
     pub user: Option<String>,
     /// In place, where the engine holds no limit on storage.
     pub storage_bytes: Option<u64>,
+    /// In place: a missing working copy is made, and is no mistake of the request's.
+    pub makes_working_copy: bool,
     pub wants_git_shim: bool,
     pub has_tools: bool,
 }
