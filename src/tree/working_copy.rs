@@ -3,9 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::baseline::{Baseline, Original, mode_of};
 use super::changes::{Capture, Contents, Judge, Judged, Wanted};
 use super::directory::{RawPath, is_repository};
+use super::findings::Offence;
 use super::found::{Found, Survey};
 use super::guest;
 use super::ignores::{Ignores, Place};
@@ -13,9 +16,9 @@ use super::off_thread::off_thread;
 use super::package_ignores::PackageIgnores;
 use super::repositories::{self, Repository};
 use super::walk::{Rules, Walk, Walked};
-use crate::contract::{AgentKind, Request, TreeRules};
+use crate::contract::{AgentKind, OurFailure, Request, TreeRules};
 use crate::frames::{Compare, Locate};
-use crate::sandbox::{Loss, Sandbox};
+use crate::sandbox::{Loss, Plan, Sandbox};
 
 /// A trial's working copy, with what it held before the agent started.
 pub struct WorkingCopy {
@@ -25,6 +28,8 @@ pub struct WorkingCopy {
     follows_gitignore: bool,
     /// Its verifier looks at the sandbox, whatever becomes of the patch.
     is_graded: bool,
+    /// A second container of the image, which starts while the working copy is walked.
+    untouched: Mutex<Option<Sandbox>>,
 }
 
 impl WorkingCopy {
@@ -42,6 +47,7 @@ impl WorkingCopy {
             rules,
             follows_gitignore: !matches!(request.agent.kind, AgentKind::Completion { .. }),
             is_graded: request.verifier.is_some(),
+            untouched: Mutex::default(),
         })
     }
 
@@ -63,13 +69,21 @@ impl WorkingCopy {
             None if self.judge.surely_fits(&walked) => None,
             None => self.fetch_and_judge(sandbox, walked).await?.obstacle().cloned(),
         };
-        let remedy = "Undo or delete what is not part of your work, or list it in .gitignore";
-        Ok(obstacle.map(|offence| format!("{}. {remedy}", offence.detail)))
+        let Some(Offence { detail, .. }) = obstacle else { return Ok(None) };
+        // The trial goes on, perhaps for hours.
+        self.untouched.lock().take();
+        Ok(Some(format!("{detail}. Undo or delete what is not part of your work, or list it in .gitignore")))
     }
 
     async fn walk(&self, sandbox: &Sandbox, compare: Compare) -> Result<Walked, Loss> {
         let baseline = self.judge.baseline.clone();
-        let compare = if matches!(baseline, Baseline::Package(_)) { compare } else { Compare::Nothing };
+        let compare = match baseline {
+            Baseline::Package(_) => compare,
+            Baseline::Image(_) => {
+                self.untouched.lock().get_or_insert_with(|| start_untouched(sandbox));
+                Compare::Nothing
+            }
+        };
         let rules = match (self.rules, baseline.clone()) {
             (TreeRules::Git, _) => Rules::Git,
             (TreeRules::StrictWithPackageIgnores, Baseline::Package(tree)) if self.follows_gitignore => {
@@ -92,8 +106,9 @@ impl WorkingCopy {
 
     async fn fetch_and_judge(&self, sandbox: &Sandbox, mut walked: Walked) -> Result<Judged, Loss> {
         let needs_originals = !self.judge.originals_to_fetch(&walked).is_empty();
-        let untouched = if needs_originals { Some(sandbox.untouched().await?) } else { None };
+        let untouched = self.untouched.lock().take().filter(|_| needs_originals);
         if let Some(untouched) = &untouched {
+            untouched.check_limits().await.map_err(did_not_start)?;
             self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
         }
         let judge = self.judge.clone();
@@ -128,6 +143,15 @@ impl WorkingCopy {
         }
         Ok(())
     }
+}
+
+fn start_untouched(sandbox: &Sandbox) -> Sandbox {
+    sandbox.start_another(Plan::clone(&sandbox.plan))
+}
+
+fn did_not_start(failure: OurFailure) -> Loss {
+    let why = failure.into_outcome().detail();
+    Loss::Broken(format!("a second container of the image did not start: {why}"))
 }
 
 async fn survey(sandbox: &Sandbox) -> Result<Found, Loss> {

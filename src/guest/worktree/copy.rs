@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -29,7 +30,7 @@ pub fn make(places: &Places, task_files: &[String]) -> io::Result<usize> {
     while let Some(directory) = unread.pop() {
         let source = open_directory(&package, &directory)?;
         let target = open_directory(&working_copy, &directory)?;
-        let names: Vec<_> = names(&source)?.collect::<Result<_, _>>()?;
+        let names: Vec<_> = names(&source, &mut [MaybeUninit::uninit(); CHUNK_BYTES]).collect::<Result<_, _>>()?;
         entries += usize::from(names.is_empty());
         for name in names {
             let name = name.into_string().map_err(io::Error::other)?;

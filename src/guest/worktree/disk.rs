@@ -3,10 +3,11 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use pier_bridge::frames::Places;
-use rustix::fs::{CWD, Dir, Mode, OFlags, openat, readlinkat};
+use rustix::fs::{CWD, Mode, OFlags, RawDir, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
@@ -36,8 +37,9 @@ pub fn read_link(parent: impl AsFd, path: impl Arg) -> io::Result<Vec<u8>> {
     Ok(readlinkat(parent, path, Vec::new())?.into_bytes())
 }
 
-/// Without `.` and `..`.
-pub fn names(directory: &OwnedFd) -> Result<impl Iterator<Item = Result<CString, Errno>> + use<>, Errno> {
-    let names = Dir::read_from(directory)?.map(|entry| Ok(entry?.file_name().to_owned()));
-    Ok(names.filter(|name| !matches!(name, Ok(name) if [c".", c".."].contains(&name.as_c_str()))))
+/// Without `.` and `..`. It reads from the descriptor itself, since opening a directory again is slow on FUSE.
+pub fn names(directory: &OwnedFd, buffer: &mut [MaybeUninit<u8>]) -> impl Iterator<Item = Result<CString, Errno>> {
+    let mut entries = RawDir::new(directory, buffer);
+    let names = std::iter::from_fn(move || Some(entries.next()?.map(|entry| entry.file_name().to_owned())));
+    names.filter(|name| !matches!(name, Ok(name) if [c".", c".."].contains(&name.as_c_str())))
 }

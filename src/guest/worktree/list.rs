@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
@@ -73,7 +74,7 @@ impl Lister<'_> {
         let original = self.package.as_ref().and_then(|package| open_directory(package, path).ok());
         let most_bytes = self.answer_bytes + MAX_DIRECTORY_BYTES;
         let mut listing = Listing::default();
-        for name in names(&directory).map_err(|_| UNREADABLE)? {
+        for name in names(&directory, &mut [MaybeUninit::uninit(); CHUNK_BYTES]) {
             let name = name.map_err(|_| UNREADABLE)?;
             let stat = match self.describe(&directory, original.as_ref(), &name) {
                 Ok(stat) => stat,

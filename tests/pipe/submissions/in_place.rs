@@ -119,3 +119,18 @@ fn the_patch_applies_in_a_fresh_container_as_swe_bench_applies_it() {
     assert!(applied.contains("logo.png"));
     assert_eq!(applied, after(&format!("({edits}) >&2"), ""));
 }
+
+#[test]
+fn submit_output_names_what_is_too_large_while_a_job_still_runs() {
+    let image = need!(image());
+    let steps = vec![
+        run("sleep 999 & echo fix >> pkg/a.py; yes '' | head -c 5000000 > untracked"),
+        submit(),
+        run("echo old > untracked; cat /proc/[0-9]*/comm | grep -c sleep"),
+    ];
+    let request = in_place("a", "/testbed", "").set("agent", json!({"kind": "repository"}));
+    let line = Bridge::new(&Mock::scripted([("a", steps)])).image(image).one(&request);
+    let replies = line.tool_replies();
+    assert!(replies[1].contains(r#"largest parts are "untracked""#) && replies[2] == "exit=0\n1\n", "{replies:?}");
+    assert_eq!(patched_paths(line.ends("candidate").artifact("candidate.patch")), ["pkg/a.py"]);
+}
