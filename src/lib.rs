@@ -19,6 +19,8 @@ mod evidence;
 #[cfg(feature = "host")]
 mod model;
 #[cfg(feature = "host")]
+mod off_thread;
+#[cfg(feature = "host")]
 mod sandbox;
 #[cfg(feature = "host")]
 mod serve;

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use pier_bridge::frames::{self, Excerpt, Ran, Run};
@@ -59,13 +60,12 @@ impl Commands {
         };
         let (pipe, output) = pipe_with(PipeFlags::CLOEXEC)?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        let input = File::open("/dev/null")?;
         let program = Program {
             argv: &argv,
             path: shell.as_deref(),
             env: &env,
             user: user.as_deref(),
-            input: input.as_fd(),
+            input: empty_input()?.as_fd(),
             output: output.as_fd(),
             script: script_file.as_ref().map(File::as_fd),
             on_terminal: false,
@@ -108,6 +108,12 @@ impl Commands {
         }
         Some((id, exit.map(|exit| Ran { exit, output, evicted_jobs, disk_is_full: false })))
     }
+}
+
+/// Opened before the first command, since root could later put a FIFO or the guest's own stream at that path.
+fn empty_input() -> io::Result<&'static File> {
+    static DEV_NULL: LazyLock<io::Result<File>> = LazyLock::new(|| File::open("/dev/null"));
+    DEV_NULL.as_ref().map_err(|error| error.kind().into())
 }
 
 impl Running {

@@ -15,7 +15,7 @@ const MAX_LOG_BYTES: u64 = 16 << 20;
 
 pub fn answer(id: u32, question: GradingQuestion, stream: &Stream) {
     match question {
-        GradingQuestion::ClearVerifierLogs(it) => stream.serve(id, it, |_| clear_logs()),
+        GradingQuestion::ShareVerifierLogs(it) => stream.serve(id, it, |_| make_shared_directory(VERIFIER_LOGS)),
         GradingQuestion::ReadVerifierLogs(it) => stream.serve(id, it, |_| Ok(read_logs())),
         GradingQuestion::ReadPacked(it) => stream.serve(id, it, |it| transfer::read_piece(it.offset)),
         GradingQuestion::WritePacked(it) => stream.serve(id, it, |it| transfer::write_piece(it.offset, &it.bytes)),
@@ -26,11 +26,6 @@ pub fn answer(id: u32, question: GradingQuestion, stream: &Stream) {
 pub fn make_shared_directory(path: &str) -> io::Result<()> {
     fs::create_dir_all(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o777))
-}
-
-fn clear_logs() -> io::Result<()> {
-    transfer::remove(Path::new(VERIFIER_LOGS))?;
-    make_shared_directory(VERIFIER_LOGS)
 }
 
 /// The reward comes first, however many other files there are. Then the small ones, as far as they fit.

@@ -8,6 +8,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use pier_bridge::frames::PACK_EXCLUDE;
@@ -95,15 +96,16 @@ pub fn read_piece(offset: u64) -> io::Result<Bytes> {
 }
 
 pub fn write_piece(offset: u64, piece: &[u8]) -> io::Result<()> {
-    if offset == 0 {
-        // The agent may have put something of its own there.
-        remove(Path::new(ARCHIVE))?;
+    // The agent may have put something there, which could take too long to remove.
+    if offset == 0 && fs::symlink_metadata(ARCHIVE).is_ok() {
+        let unused_name = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        fs::rename(ARCHIVE, format!("{ARCHIVE}.{unused_name}"))?;
     }
     File::options().write(true).create_new(offset == 0).open(ARCHIVE)?.write_all_at(piece, offset)
 }
 
 /// Removes whatever is at `path`, without following it.
-pub fn remove(path: &Path) -> io::Result<()> {
+fn remove(path: &Path) -> io::Result<()> {
     match path.symlink_metadata() {
         Err(_) => Ok(()),
         Ok(found) if found.is_dir() => fs::remove_dir_all(path),

@@ -8,6 +8,7 @@ use rust_decimal::Decimal;
 use super::budget::{Budget, Exhausted, Reservation};
 use crate::contract::{Fault, GaveUp, OurFailure, Stop};
 use crate::evidence::{Attempt, Record, Spend};
+use crate::off_thread::off_thread;
 
 /// The money of the whole run.
 pub struct Funds {
@@ -121,6 +122,5 @@ async fn on_disk<T: Send + 'static>(
 ) -> Option<T> {
     record.attempt.as_ref()?;
     let record = record.clone();
-    let written = tokio::task::spawn_blocking(move || record.attempt.as_ref().map(write)).await;
-    written.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+    off_thread(move || record.attempt.as_ref().map(write)).await
 }

@@ -13,6 +13,7 @@ use crate::contract::{ArtifactPath, Entry, Mode, OurFailure, Package, SafePath, 
 use crate::frames::{
     GUEST, MakeWorkingCopy, PACK, PACK_EXCLUDE, PLACE, PRINT_VARIABLES, Program, ReadPacked, Run, UNPACK, WritePacked,
 };
+use crate::off_thread::off_thread;
 
 const PIECE_BYTES: usize = 1 << 20;
 const COPY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -65,9 +66,12 @@ impl Sandbox {
         self.place(directory, files).await
     }
 
+    pub async fn empty(&self, directory: &str) -> Copied {
+        self.place(directory, Tree::new()).await
+    }
+
     async fn place(&self, directory: &str, files: Tree) -> Copied {
-        let tar = tokio::task::spawn_blocking(move || archive::of_tree(&files)).await;
-        let tar = tar.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()));
+        let tar = off_thread(move || archive::of_tree(&files)).await;
         for (index, piece) in tar.chunks(PIECE_BYTES).enumerate() {
             let piece = WritePacked { offset: (index * PIECE_BYTES) as u64, bytes: tar.slice_ref(piece) };
             if let Err(why) = self.ask(piece).await? {

@@ -7,7 +7,9 @@ use super::reward;
 use super::verdict::{FinalState, check_machine_had_memory};
 use crate::contract::{ArtifactPath, Fault, OurFailure, SafePath, SeparateVerifier, Verifier};
 use crate::evidence::{Files, Rewards};
-use crate::frames::{ARTIFACTS, ClearVerifierLogs, Halt, Program, REWARD_FILES, ReadVerifierLogs, Run, SetAgentEnv};
+use crate::frames::{
+    ARTIFACTS, Halt, Program, REWARD_FILES, ReadVerifierLogs, Run, SetAgentEnv, ShareVerifierLogs, VERIFIER_LOGS,
+};
 use crate::sandbox::{Loss, Sandbox, excerpt_to_bytes};
 
 const TESTS: &str = "/tests";
@@ -115,7 +117,8 @@ impl Grader<'_> {
         } else {
             sandbox.place_with_script(TESTS, tests, SCRIPT).await?.map_err(could_not("be copied in"))?;
         }
-        sandbox.ask(ClearVerifierLogs).await?.map_err(could_not("clear its logs"))?;
+        sandbox.empty(VERIFIER_LOGS).await?.map_err(could_not("clear its logs"))?;
+        sandbox.ask(ShareVerifierLogs).await?.map_err(could_not("write its logs"))?;
 
         let run = Run {
             user: Some(user_or_images(user.as_ref(), sandbox)),

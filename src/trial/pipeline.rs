@@ -1,4 +1,7 @@
 //! The phases that every agent goes through: prepare, act, capture, grade, tear down.
+//!
+//! While the agent acts, `Model` reserves each call's money and holds the clock for failed calls, and the sandbox
+//! reports its own time. An interrupted trial goes through the same phases, with `Model` serving its journaled answers.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +16,7 @@ use crate::agent::{self, Actor, Console, Notes, Session};
 use crate::clock::Clock;
 use crate::contract::{AgentKind, Effective, ModelFailure, OurFailure, Stop};
 use crate::evidence::{Record, Timings};
-use crate::frames::{Halt, SetAgentEnv, Vitals};
+use crate::frames::{Halt, SetAgentEnv};
 use crate::model::Model;
 use crate::sandbox::{Logs, Loss, Permits, Plan, QueuedPackage, Removal, Sandbox};
 use crate::tree::{Capture, WorkingCopy};
@@ -97,8 +100,8 @@ impl<'a> Pipeline<'a> {
         let (ready, job) = self.prepare_and_wait_for_job(ticket, &session).await?;
         let actor = self.actor(&session, &ready.working_copy);
         let ((ending, notes), agent_time) = timed(self.act(&actor, console)).await;
-        let (captured, capture_time) = timed(self.capture(&actor)).await;
-        let (run, capture) = self.describe_run(ending, &notes, captured);
+        let ((final_state, capture), capture_time) = timed(self.capture(&actor)).await;
+        let run = self.describe_run(ending, &notes, final_state);
         let logs = self.sandbox.take_logs();
         let (grading, verify_time) = timed(self.grade(&run)).await;
 
@@ -110,7 +113,8 @@ impl<'a> Pipeline<'a> {
     async fn prepare_and_wait_for_job(&self, ticket: JobTicket, session: &Session) -> Result<(Ready, Job), OurFailure> {
         let job = async { Ok(ticket.wait().await) };
         let both = async { tokio::try_join!(self.prepare(session), job) };
-        let both = self.cancel.token.run_until_cancelled(both).await.ok_or(OurFailure::Cancelled)??;
+        let Some(both) = self.cancel.token.run_until_cancelled(both).await else { return Err(OurFailure::Cancelled) };
+        let both = both?;
         // Nothing new is paid for that could not be stored.
         match self.trial.bridge.store.as_ref().and_then(|store| store.failure()) {
             Some(why) => Err(OurFailure::Exception("output_directory", why.into())),
@@ -158,8 +162,8 @@ impl<'a> Pipeline<'a> {
         (ending, notes)
     }
 
-    /// Ends the agent's processes, and reads its working copy. `None` if a cancel left no time for that.
-    async fn capture(&self, actor: &Actor<'_>) -> Option<Result<(Vitals, Capture), Loss>> {
+    /// Ends the agent's processes, and reads its working copy.
+    async fn capture(&self, actor: &Actor<'_>) -> (FinalState, Option<Capture>) {
         log::debug!("{}: the agent ended; reading the working copy", self.trial.request.cell);
         let _deadline_was_the_agents = self.clock.hold();
         self.cancel.within_grace(LastStep::CollectLogs, actor.wrap_up()).await;
@@ -167,7 +171,13 @@ impl<'a> Pipeline<'a> {
             let vitals = self.sandbox.demand(Halt).await?;
             Ok((vitals, actor.working_copy.capture(&self.sandbox).await?))
         };
-        self.cancel.within_grace(LastStep::Capture, read).await
+        match self.cancel.within_grace(LastStep::Capture, read).await {
+            Some(Ok((vitals, capture))) => {
+                (FinalState::Read { vitals, offence: capture.offence.clone() }, Some(capture))
+            }
+            Some(Err(loss)) => (FinalState::Lost(loss), None),
+            None => (FinalState::Cancelled, None),
+        }
     }
 
     /// A trial is graded however its agent did, unless it is unscored anyway.
@@ -201,28 +211,15 @@ impl<'a> Pipeline<'a> {
         Actor { request: &trial.request, model, sandbox, clock, session, working_copy }
     }
 
-    fn describe_run(
-        &self,
-        ending: Result<(), Stop>,
-        notes: &Notes,
-        captured: Option<Result<(Vitals, Capture), Loss>>,
-    ) -> (AgentRun, Option<Capture>) {
-        let (final_state, capture) = match captured {
-            Some(Ok((vitals, capture))) => {
-                (FinalState::Read { vitals, offence: capture.offence.clone() }, Some(capture))
-            }
-            Some(Err(loss)) => (FinalState::Lost(loss), None),
-            None => (FinalState::Cancelled, None),
-        };
+    fn describe_run(&self, ending: Result<(), Stop>, notes: &Notes, final_state: FinalState) -> AgentRun {
         let oom_kills = self.sandbox.oom_kills();
-        let run = AgentRun {
+        AgentRun {
             ending,
             final_state,
             oom_kills,
             has_untold_oom_kill: oom_kills > notes.oom_kills_known,
             asked_the_model: self.model.record.trajectory().usage().is_some(),
-        };
-        (run, capture)
+        }
     }
 
     fn terms(&self) -> Terms {

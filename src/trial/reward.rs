@@ -17,7 +17,9 @@ pub fn read(json: Option<&[u8]>, text: Option<&[u8]>) -> Result<Rewards, String>
         None => Map::new(),
     };
     let reward = match (others.shift_remove("reward"), text) {
-        (Some(reward), _) => reward,
+        // The code under test can write the file that the verifier does not, and must gain nothing by that.
+        (Some(reward), Some(text)) => lower(reward, number_of(text)?),
+        (Some(reward), None) => reward,
         (None, Some(text)) => number_of(text)?,
         (None, None) if others.len() == 1 => others.values().next().cloned().unwrap_or_default(),
         (None, None) if json.is_some() => return Err("wrote a reward.json with no number named `reward`".into()),
@@ -28,6 +30,10 @@ pub fn read(json: Option<&[u8]>, text: Option<&[u8]>) -> Result<Rewards, String>
     }
     let others = others.into_iter().filter(|(name, _)| name.len() <= MAX_NAME_BYTES).take(MAX_REWARDS);
     Ok(Rewards { reward, others: others.collect() })
+}
+
+fn lower(first: Value, second: Value) -> Value {
+    if second.as_f64() < first.as_f64() { second } else { first }
 }
 
 fn numbers_of(json: &[u8]) -> Result<Map<String, Value>, String> {
@@ -54,6 +60,8 @@ mod tests {
             (None, Some("1\n"), Some(json!({"reward": 1.0}))),
             (None, Some(" 0.25\r\n"), Some(json!({"reward": 0.25}))),
             (Some(r#"{"f2p": 3, "note": "x", "reward": 0}"#), Some("1"), Some(json!({"reward": 0, "f2p": 3}))),
+            (Some(r#"{"reward": 1}"#), Some("0"), Some(json!({"reward": 0.0}))),
+            (Some(r#"{"reward": 1}"#), Some("-1"), None),
             (Some(r#"{"accuracy": 0.5}"#), None, Some(json!({"reward": 0.5, "accuracy": 0.5}))),
             (Some(r#"{"a": 1, "b": 0}"#), Some("1"), Some(json!({"reward": 1.0, "a": 1, "b": 0}))),
             (Some(r#"{"a": 1, "b": 0}"#), None, None),

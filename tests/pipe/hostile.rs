@@ -178,6 +178,7 @@ fn what_only_root_can_try() {
         case("full-disk-kept", [(fill, "disk is full"), ("cat a.txt", "one")], "candidate"),
         case("deleted-files", [(hidden, "exit=137"), ALIVE], "candidate"),
         case("one-huge-file", [("yes > /big; wc -c < /big", ""), ("wc -c < /big", "\n33554432\n")], "candidate"),
+        case("no-dev-null", [("rm /dev/null; mkfifo /dev/null", "exit=0"), ("cat", "exit=0"), ALIVE], "candidate"),
         case("no-programs", [("echo two > a.txt; rm -rf /bin /lib* /etc/passwd /tmp /logs", "")], "candidate"),
         case("no-repository", [("cd /; rm -rf /app", "exit=0"), ("echo alive", "cannot enter /app")], "candidate"),
         case("unreadable", [("echo two > a.txt; chown 5:5 . a.txt; chmod 0 a.txt .", "exit=0")], "candidate"),

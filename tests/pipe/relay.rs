@@ -295,8 +295,10 @@ fn on_anthropics_own_api_messages_pass_and_chat_is_translated() {
     let with_betas = r"post $'/v1/messages HTTP/1.1\r\nAnthropic-Beta:oauth-2025-04-20,effort-2025-11-24\r\nX:' 0";
     let script = format!("IFS=; {with_betas}; post /v1/chat/completions 1; post /v1/responses 2");
     let route = "kind = 'anthropic'\napi_key_env = 'TEST_API_KEY'\nmax_prompt_price = 1\nmax_completion_price = 5";
-    let line = Bridge::new(&mock).only_route_options(route).image(image).one(&agent("a", &script, &bodies));
-    assert!(line.ends("provider_error").detail().contains("Responses API"));
+    let run = |script| Bridge::new(&mock).only_route_options(route).image(image).one(&agent("a", script, &bodies));
+    assert!(run("post /v1/responses 2").ends("provider_error").detail().contains("Responses API"));
+    let line = run(&script);
+    assert!(line.ends("candidate").log("bash.txt").contains("does not serve this API"));
 
     let [passed, translated] = &mock.calls()[..] else { panic!("not two calls") };
     for call in [passed, translated] {

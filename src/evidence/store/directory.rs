@@ -12,7 +12,7 @@ use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::disk::{length, off_thread, read_json, write_atomically, write_copy};
+use super::disk::{length, read_json, write_atomically, write_copy};
 use super::journal::{Cell, Fingerprint, Journal, JournalLine};
 use super::trial::{Earlier, Holding, SUMMARY, TrialDirectory};
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
@@ -20,6 +20,7 @@ use crate::contract::{CellId, Rejection, Request, TrialResult};
 use crate::evidence::artifacts::Report;
 use crate::evidence::ledger::{Ledger, Spend};
 use crate::evidence::{append_line, viewer};
+use crate::off_thread::off_thread;
 
 const FORMAT: &str = "pier-bridge-output/1";
 

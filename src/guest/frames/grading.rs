@@ -13,14 +13,14 @@ pub const PLACE: &str = "place";
 pub const PACK_EXCLUDE: &str = "--exclude";
 
 questions!(GradingQuestion in Ask::Grading {
-    ClearVerifierLogs -> (),
+    ShareVerifierLogs -> (),
     ReadVerifierLogs -> Vec<(String, Bytes)>,
     ReadPacked -> Bytes,
     WritePacked -> (),
 });
 
 #[derive(Serialize, Deserialize)]
-pub struct ClearVerifierLogs;
+pub struct ShareVerifierLogs;
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadVerifierLogs;

@@ -144,7 +144,12 @@ impl Relay<'_> {
             Err(malformed) => return Ok(error(400, &malformed.to_string())),
         };
         let messages = request_messages(api, &cleaned.body);
-        let outgoing = adapt::outgoing(route, *release, &mut cleaned, &head.headers)?;
+        let outgoing = match adapt::outgoing(route, *release, &mut cleaned, &head.headers) {
+            Ok(outgoing) => outgoing,
+            // The agent has shown that it can use the route, so this must not be a way to escape its score.
+            Err(_) if self.model.has_answered() => return Ok(error(400, "the route does not serve this API")),
+            Err(stop) => return Err(stop),
+        };
         self.note_removals(cleaned.removed.0);
 
         let relayed = self.relay(api, messages, outgoing, hung_up(closed_at, Instant::now())).await?;
