@@ -13,6 +13,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::error::{ContextKind, ContextValue};
@@ -21,7 +22,7 @@ use rust_decimal::Decimal;
 
 use crate::contract::{Effective, Identity};
 use crate::model::{self, Routes};
-use crate::sandbox::{self, Engine, Image};
+use crate::sandbox::{self, Engine, Image, Pins};
 use crate::serve::{self, write_line};
 use crate::trial::{Bridge, Settings};
 
@@ -52,6 +53,9 @@ struct Options {
     /// Sandbox image, unless a request names its own [default: an empty one, which is enough for the completion agent]
     #[arg(long, global = true, value_name = "REF")]
     image: Option<String>,
+    /// Pull a missing image shortly before its trials, and remove it after them
+    #[arg(long, global = true)]
+    pull: bool,
     /// A directory that every sandbox can read, last on its PATH
     #[arg(long, global = true, value_name = "DIR")]
     tools: Option<PathBuf>,
@@ -70,6 +74,9 @@ struct Options {
     /// Trials at once, as far as the engine's memory allows
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
+    /// Let running trials declare this many times the engine's memory; one that is killed for it is continued
+    #[arg(long, value_name = "FACTOR", requires = "output_dir", value_parser = parse_factor)]
+    overcommit: Option<f64>,
     #[command(flatten)]
     serving: serve::ServeOptions,
     /// Stop all spending once a call does not fit --max-cost, or its charge is unknown
@@ -151,21 +158,27 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
         Some(Command::Seal(arguments)) => {
             // Ignored, they would let the next command of the pipe spend without a cap or a record.
             ensure!(
-                options.max_cost.is_none() && options.output_dir.is_none() && options.replay.is_none() && options.tools.is_none(),
+                options.max_cost.is_none()
+                    && options.output_dir.is_none()
+                    && options.replay.is_none()
+                    && options.tools.is_none(),
                 "--max-cost, --output-dir, --replay and --tools belong to the pier-bridge that runs the request, not to seal"
             );
+            ensure!(!options.pull, "--pull belongs to the pier-bridge that runs the request, not to seal");
             seal::run(&arguments, &options.routes()?, options.image.as_deref())
         }
         Some(Command::Report(arguments)) => report::run(&arguments),
         Some(Command::Configuration) => block_on(configuration::run(options.settings()?)),
         Some(Command::Identity) => block_on(async {
-            let (_, image) = options.engine_and_image().await.context(Failed)?;
+            let (engine, image) = options.engine_and_image().await.context(Failed)?;
+            engine.close(Duration::from_secs(20)).await;
             write_line(&Identity::with_image(image.id.clone()))?;
             Ok(ExitCode::SUCCESS)
         }),
         Some(Command::Qualify) => block_on(async {
- let (engine, image) = options.engine_and_image().await.context(Failed)?;
- qualify::run(engine, image).await }),
+            let (engine, image) = options.engine_and_image().await.context(Failed)?;
+            qualify::run(engine, image).await
+        }),
         Some(Command::Export { dir }) => export::run(&dir, options.image.as_deref(), &options.routes()?),
         Some(Command::Exec(arguments)) => block_on(exec::run(arguments, options.settings()?)),
         Some(Command::Capture(arguments)) => capture::run(&arguments),
@@ -180,7 +193,8 @@ impl Options {
     }
 
     async fn engine_and_image(&self) -> Result<(Arc<Engine>, Arc<Image>)> {
-        let engine = Engine::connect(None).await?;
+        let pins = self.pull.then(|| Pins::open(None)).transpose()?;
+        let engine = Engine::connect(None, pins.map(Arc::new)).await?;
         let image = engine.image(self.image.as_deref()).await?;
         Ok((engine, image))
     }
@@ -194,8 +208,10 @@ impl Options {
                 halt: self.halt,
             },
             image: self.image.clone(),
+            pull: self.pull,
             tools: self.tools.clone(),
             jobs: self.jobs.into(),
+            overcommit: self.overcommit.unwrap_or(1.0),
             output_dir: self.output_dir.clone(),
         })
     }
@@ -211,6 +227,11 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let result = runtime.block_on(work);
     runtime.shutdown_background();
     result
+}
+
+fn parse_factor(text: &str) -> Result<f64, &'static str> {
+    let factor = text.parse().ok().filter(|factor| (1.0..=100.0).contains(factor));
+    factor.ok_or("expected a number from 1 to 100, such as 4")
 }
 
 fn parse_usd(text: &str) -> Result<Decimal, &'static str> {

@@ -1,16 +1,17 @@
 //! One Docker engine: its size, its images, and what all sandboxes share in it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bollard::models::SystemInfoCgroupVersionEnum;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
 use super::client::Client;
 use super::daemon::Daemon;
 use super::image::{Image, Images};
 use super::plan::Plan;
+use super::pull::{Loan, Loans, Located, Pins};
 use super::spec;
 use super::tools::Tools;
 use super::uploads::{QueuedPackage, Uploads};
@@ -21,15 +22,15 @@ pub struct Engine {
     pub(super) daemon: Arc<Daemon>,
     pub(super) uploads: Arc<Uploads>,
     images: Arc<Images>,
+    loans: Arc<Loans>,
     pub version: String,
     pub cpus: u32,
     pub memory_mb: u32,
-    /// One permit per MB.
-    pub memory: Arc<Semaphore>,
 }
 
 impl Engine {
-    pub async fn connect(tools: Option<Arc<Tools>>) -> Result<Arc<Self>> {
+    /// Without `pins` it never pulls.
+    pub async fn connect(tools: Option<Arc<Tools>>, pins: Option<Arc<Pins>>) -> Result<Arc<Self>> {
         let client = Client::connect().await?;
         let info = client.call(client.docker.info()).await?;
         let cpus = info.ncpu.unwrap_or(1) as u32;
@@ -38,19 +39,43 @@ impl Engine {
         let images = Arc::new(Images::new(client.clone()));
         let daemon = Arc::new(Daemon::new(client, cpus, cgroup_v2));
         Ok(Arc::new(Self {
+            loans: Loans::new(daemon.clone(), images.clone(), pins),
             uploads: Arc::new(Uploads::new(Volumes::new(daemon.clone(), images.clone(), tools))),
             daemon,
             images,
             version: info.server_version.unwrap_or_default(),
             cpus,
             memory_mb,
-            memory: Arc::new(Semaphore::new(memory_mb as usize)),
         }))
     }
 
     /// `None` is the empty image.
+    pub async fn locate(&self, name: Option<&str>) -> Result<Located> {
+        match name {
+            Some(name) => self.loans.locate(name).await,
+            None => self.images.empty().await.map(Located::Present),
+        }
+    }
+
+    /// For a command that needs one image from its start to its end.
     pub async fn image(&self, name: Option<&str>) -> Result<Arc<Image>> {
-        self.images.find(name).await
+        match self.locate(name).await? {
+            Located::Present(image) => Ok(image),
+            Located::ToBorrow(name) => self.loans.borrow_for_the_run(&name).await,
+        }
+    }
+
+    pub fn borrow(&self, name: &str) -> Loan {
+        self.loans.borrow(name)
+    }
+
+    /// The id and working directory that a `Loan` of this name will have, if an earlier one tells.
+    pub fn outline(&self, name: &str) -> Option<Arc<Image>> {
+        self.loans.outline(name)
+    }
+
+    pub fn pull_status(&self) -> Option<String> {
+        self.loans.downloads.status()
     }
 
     /// Offers a queued trial's package to the next upload. A repository in place needs none.
@@ -67,46 +92,61 @@ impl Engine {
         self.daemon.owner.own_containers().await
     }
 
+    /// The janitor takes over whatever does not fit `patience`.
     pub async fn close(&self, patience: Duration) {
-        self.daemon.close(patience).await;
+        let tidy = async {
+            self.loans.close().await;
+            self.daemon.close(patience).await;
+            self.loans.remove_leftovers().await;
+        };
+        let _ = tokio::time::timeout(patience, tidy).await;
     }
 }
 
 /// Connects at the first need, and again for later lines if that failed.
 pub struct LazyEngine {
     tools: Option<Arc<Tools>>,
-    connection: Mutex<Connection>,
+    pins: Option<Arc<Pins>>,
+    engine: OnceLock<Arc<Engine>>,
+    /// Its lock is the turn to connect.
+    last_failure: Mutex<Option<Failure>>,
 }
 
-enum Connection {
-    NotTried,
-    Failed { at: Instant, why: String },
-    Open(Arc<Engine>),
+struct Failure {
+    at: Instant,
+    why: String,
 }
 
 impl LazyEngine {
-    pub fn new(tools: Option<Arc<Tools>>) -> Self {
-        Self { tools, connection: Mutex::new(Connection::NotTried) }
+    pub fn new(tools: Option<Arc<Tools>>, pins: Option<Arc<Pins>>) -> Self {
+        Self { tools, pins, engine: OnceLock::new(), last_failure: Mutex::new(None) }
+    }
+
+    pub fn connected(&self) -> Option<&Arc<Engine>> {
+        self.engine.get()
     }
 
     /// A failure also answers everything that was already waiting, so that a batch does not time out line by line.
     pub async fn get(&self, waiting_since: Instant) -> Result<Arc<Engine>, String> {
-        let mut connection = self.connection.lock().await;
-        match &*connection {
-            Connection::Open(engine) => return Ok(engine.clone()),
-            Connection::Failed { at, why } if *at > waiting_since => return Err(why.clone()),
-            Connection::Failed { .. } | Connection::NotTried => {}
+        let mut last_failure = self.last_failure.lock().await;
+        if let Some(engine) = self.connected() {
+            return Ok(engine.clone());
         }
-        let connected = Engine::connect(self.tools.clone()).await.map_err(|error| format!("{error:#}"));
-        *connection = match &connected {
-            Ok(engine) => Connection::Open(engine.clone()),
-            Err(why) => Connection::Failed { at: Instant::now(), why: why.clone() },
-        };
-        connected
+        if let Some(failure) = last_failure.as_ref().filter(|failure| failure.at > waiting_since) {
+            return Err(failure.why.clone());
+        }
+        match Engine::connect(self.tools.clone(), self.pins.clone()).await {
+            Ok(engine) => Ok(self.engine.get_or_init(|| engine).clone()),
+            Err(error) => {
+                let why = format!("{error:#}");
+                *last_failure = Some(Failure { at: Instant::now(), why: why.clone() });
+                Err(why)
+            }
+        }
     }
 
     pub async fn close(&self, patience: Duration) {
-        if let Connection::Open(engine) = &*self.connection.lock().await {
+        if let Some(engine) = self.connected() {
             engine.close(patience).await;
         }
     }

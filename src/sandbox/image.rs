@@ -1,14 +1,14 @@
 //! Finds a trial's image, or loads the empty one that is the default.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bollard::models::ImageInspect;
 use bollard::query_parameters::{ImportImageOptions, InspectImageOptions};
 use futures_util::TryStreamExt;
 use serde_json::json;
-use tokio::sync::Mutex;
+use tokio::sync::OnceCell;
 
 use super::archive::Archive;
 use super::client::{Client, status};
@@ -24,39 +24,37 @@ pub struct Image {
     pub id: Ref,
     /// What the engine calls it. An engine with the containerd store names the default image by another digest.
     pub(super) engine_id: String,
+    /// `repository@digest`, for each registry that it has been in.
+    pub(super) names_by_digest: Vec<String>,
     /// The paths that it declares as `VOLUME`.
     pub(super) volumes: BTreeSet<String>,
     pub workdir: String,
     pub user: String,
 }
 
-/// Each name is resolved once, so a tag that moves during a run changes nothing.
 pub struct Images {
     client: Client,
-    resolved: Mutex<HashMap<Option<String>, Arc<Image>>>,
+    empty: OnceCell<Arc<Image>>,
 }
 
 impl Images {
     pub fn new(client: Client) -> Self {
-        Self { client, resolved: Mutex::default() }
+        Self { client, empty: OnceCell::new() }
     }
 
-    pub async fn find(&self, name: Option<&str>) -> Result<Arc<Image>> {
-        let key = name.map(str::to_owned);
-        let mut resolved = self.resolved.lock().await;
-        if let Some(image) = resolved.get(&key) {
-            return Ok(image.clone());
-        }
-        let image = match name {
-            Some(name) => self.named(name).await?,
-            None => self.empty().await.context("cannot load the default image")?,
-        };
-        Ok(resolved.entry(key).or_insert(Arc::new(image)).clone())
+    pub async fn find(&self, _: Option<&str>) -> Result<Arc<Image>> {
+        self.empty().await
     }
 
-    async fn named(&self, name: &str) -> Result<Image> {
+    pub async fn empty(&self) -> Result<Arc<Image>> {
+        let image = self.empty.get_or_try_init(async || self.find_empty().await.map(Arc::new)).await;
+        image.cloned().context("cannot load the default image")
+    }
+
+    /// `None` if the engine does not have it.
+    pub async fn named(&self, name: &str) -> Result<Option<Image>> {
         let Some(image) = self.inspect(name).await.with_context(|| format!("the image {name}"))? else {
-            bail!("the image {name} (--image or environment.image) is not in the engine; run `docker pull {name}`");
+            return Ok(None);
         };
         let platform = format!("{}/{}", image.os.unwrap_or_default(), image.architecture.unwrap_or_default());
         ensure!(
@@ -65,17 +63,18 @@ impl Images {
         );
         let engine_id = image.id.unwrap_or_default();
         let config = image.config.unwrap_or_default();
-        Ok(Image {
+        Ok(Some(Image {
             id: Ref::try_from(engine_id.clone()).map_err(|error| anyhow!("the id of the image {name}: {error}"))?,
             engine_id,
+            names_by_digest: image.repo_digests.unwrap_or_default(),
             volumes: config.volumes.iter().flatten().map(|path| clean(path)).collect(),
             workdir: clean(&config.working_dir.unwrap_or_default()),
             user: config.user.filter(|user| !user.is_empty()).unwrap_or("0".into()),
-        })
+        }))
     }
 
     /// Its configuration holds no clock reading, so its id is the same everywhere.
-    async fn empty(&self) -> Result<Image> {
+    async fn find_empty(&self) -> Result<Image> {
         let config = json!({
             "architecture": ARCHITECTURE,
             "os": "linux",
@@ -92,7 +91,14 @@ impl Images {
             image = self.inspect(&tag).await?;
         }
         let engine_id = image.and_then(|image| image.id).context("the engine did not keep it")?;
-        Ok(Image { id, engine_id, volumes: BTreeSet::new(), workdir: "/".into(), user: "0".into() })
+        Ok(Image {
+            id,
+            engine_id,
+            names_by_digest: Vec::new(),
+            volumes: BTreeSet::new(),
+            workdir: "/".into(),
+            user: "0".into(),
+        })
     }
 
     async fn load_empty(&self, config: &str, tag: &str) -> Result<()> {

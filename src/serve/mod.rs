@@ -59,7 +59,7 @@ async fn answer_lines(bridge: Arc<Bridge>, cells: Arc<Cells>, keep_order: bool, 
         lagging: bridge.slots.congested.clone(),
         shutdown: shutdown.token.clone(),
     };
-    let (writer, written) = Writer::spawn(keep_order, listeners);
+    let (writer, written) = Writer::spawn(keep_order, bridge.reorders, listeners);
     let mut dispatcher = Dispatcher::new(bridge.clone(), cells.clone(), writer);
     let mut lines = Reader { bridge: bridge.clone(), cells, shutdown: shutdown.token.clone() }.spawn();
 

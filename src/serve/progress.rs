@@ -39,6 +39,7 @@ impl Progress {
             format!("{} running", self.bridge.slots.busy_jobs()),
             format!("{} failed", tally.unscored),
         ];
+        parts.extend(self.bridge.pull_status());
         parts.extend(tally.rewards());
         parts.push(self.bridge.models.spend().to_string());
         if let Some(left) = self.time_left(&tally) {

@@ -57,6 +57,8 @@ pub struct Written {
 
 struct Backlog {
     order: Order<Outgoing>,
+    /// The answer that all others wait for may be of a trial that has no sandbox yet.
+    trials_overtake: bool,
     due_results: usize,
     fresh_bytes: usize,
     /// The position of the line that is being written.
@@ -65,9 +67,10 @@ struct Backlog {
 }
 
 impl Writer {
-    pub fn spawn(keep_order: bool, listeners: Listeners) -> (Self, Written) {
+    pub fn spawn(keep_order: bool, trials_overtake: bool, listeners: Listeners) -> (Self, Written) {
         let backlog = Arc::new(Mutex::new(Backlog {
             order: Order::new(keep_order),
+            trials_overtake,
             due_results: 0,
             fresh_bytes: 0,
             writing: None,
@@ -134,7 +137,9 @@ impl Backlog {
     }
 
     fn announce(&self) {
-        let is_lagging = self.due_results > MAX_DUE_RESULTS || self.fresh_bytes > MAX_FRESH_BYTES;
+        let would_never_drain = self.trials_overtake && self.due_results == 0;
+        let holds_too_much = self.fresh_bytes > MAX_FRESH_BYTES && !would_never_drain;
+        let is_lagging = self.due_results > MAX_DUE_RESULTS || holds_too_much;
         if *self.lagging.borrow() != is_lagging {
             self.lagging.send_replace(is_lagging);
         }

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::admitted::{Runtime, Trial};
+use super::admitted::Trial;
 use super::bridge::Bridge;
 use super::cancel::Cancel;
-use super::checks::{check, check_first_call, check_for_a_live_run, check_runtime};
+use super::checks::{check, check_bound_image, check_engine_has_room, check_first_call, check_for_a_live_run};
 use super::configuration::configuration;
 use super::fingerprint::fingerprint;
+use super::runtime::Whereabouts;
 use crate::agent;
 use crate::contract::{OurFailure, Rejection, Request, TrialResult};
 use crate::evidence::Store;
@@ -23,7 +24,7 @@ pub enum Admitted {
 }
 
 impl Bridge {
-    /// `read_at` is when the line was read.
+    /// `read_at` is when the line was read. It never waits for a pull.
     pub async fn admit(
         self: &Arc<Self>,
         request: Request,
@@ -35,35 +36,41 @@ impl Bridge {
             Some(_) => Store::check_name(&request.cell)?,
             None => self.check_can_spend(&request, &route)?,
         }
-        let runtime = tokio::select! {
+        let whereabouts = tokio::select! {
             biased;
-            runtime = self.find_runtime(&request, read_at) => runtime,
+            whereabouts = self.locate(&request, read_at) => whereabouts,
             () = cancel.token.cancelled() => Err(OurFailure::Cancelled),
         };
-        let trial = self.new_trial(request, route, runtime);
-        if let Some(store) = &self.store {
-            if let Ok(runtime) = &trial.runtime
-                && !cancel.token.is_cancelled()
+        let mut trial = self.new_trial(request, route, &whereabouts);
+        if self.store.is_some() {
+            if !cancel.token.is_cancelled()
+                && let Some(stored) = trial.stored_result().await?
             {
-                let fingerprint = fingerprint(&trial, runtime);
-                if let Some(stored) = store.resume(&trial.request, agent::name(&trial.request), &fingerprint).await? {
-                    return Ok(Admitted::Stored(Box::new(stored)));
-                }
+                return Ok(Admitted::Stored(Box::new(stored)));
             }
             // Only now, since a stored cell needs no key.
             self.check_can_spend(&trial.request, &trial.route)?;
         }
-        check_runtime(&trial)?;
+        check_bound_image(&trial)?;
+        if let Ok(whereabouts) = whereabouts {
+            check_engine_has_room(&trial.request, &whereabouts.engine)?;
+            trial.order_images(whereabouts);
+        }
         Ok(Admitted::Run(trial))
     }
 
-    /// For `exec`, which adds a session to a cell whatever is stored for it.
+    /// For `exec`, which adds a session to a cell whatever is stored for it. It does wait for a pull.
     pub async fn admit_session(self: &Arc<Self>, request: Request) -> Result<Trial, Rejection> {
         let route = check(&self.models.routes, &request)?;
         self.check_can_spend(&request, &route)?;
-        let runtime = self.find_runtime(&request, Instant::now()).await;
-        let trial = self.new_trial(request, route, runtime);
-        check_runtime(&trial)?;
+        let whereabouts = self.locate(&request, Instant::now()).await;
+        let mut trial = self.new_trial(request, route, &whereabouts);
+        if let Ok(whereabouts) = whereabouts {
+            check_engine_has_room(&trial.request, &whereabouts.engine)?;
+            trial.order_images(whereabouts);
+            trial.receive_images().await;
+        }
+        check_bound_image(&trial)?;
         Ok(trial)
     }
 
@@ -74,8 +81,16 @@ impl Bridge {
             Ok(route) => route,
             Err(rejection) => return Ok(Err(rejection)),
         };
-        let runtime = self.find_runtime(&request, Instant::now()).await?;
-        Ok(Ok(configuration(&self.new_trial(request, route, Ok(runtime)))))
+        let whereabouts = self.locate(&request, Instant::now()).await;
+        let mut trial = self.new_trial(request, route, &whereabouts);
+        if trial.runtime.is_err() {
+            trial.order_images(whereabouts?);
+            trial.receive_images().await;
+        }
+        match &trial.runtime {
+            Ok(_) => Ok(Ok(configuration(&trial))),
+            Err(failure) => Err(failure.clone()),
+        }
     }
 
     fn check_can_spend(&self, request: &Request, route: &Route) -> Result<(), Rejection> {
@@ -86,17 +101,17 @@ impl Bridge {
         check_first_call(request, route)
     }
 
-    async fn find_runtime(&self, request: &Request, waiting_since: Instant) -> Result<Runtime, OurFailure> {
+    async fn locate(&self, request: &Request, waiting_since: Instant) -> Result<Whereabouts, OurFailure> {
         let engine = self.engine.get(waiting_since).await.map_err(OurFailure::ContainerStart)?;
-        let find = async |name: Option<&str>| {
-            engine.image(name).await.map_err(|error| OurFailure::ContainerStart(format!("{error:#}")))
+        let locate = async |name: Option<&str>| {
+            engine.locate(name).await.map_err(|error| OurFailure::ContainerStart(format!("{error:#}")))
         };
-        let image = find(request.environment.image.as_deref().or(self.image.as_deref())).await?;
+        let image = locate(request.environment.image.as_deref().or(self.image.as_deref())).await?;
         let verifier_image = match request.separate_verifier().and_then(|verifier| verifier.image.as_deref()) {
-            Some(name) => Some(find(Some(name)).await?),
+            Some(name) => Some(locate(Some(name)).await?),
             None => None,
         };
-        Ok(Runtime { engine, image, verifier_image })
+        Ok(Whereabouts { engine, image, verifier_image })
     }
 
     /// Settles what the request left to the image or to a recording.
@@ -104,7 +119,7 @@ impl Bridge {
         self: &Arc<Self>,
         mut request: Request,
         route: Arc<Route>,
-        runtime: Result<Runtime, OurFailure>,
+        whereabouts: &Result<Whereabouts, OurFailure>,
     ) -> Trial {
         if self.models.recorded_by_first_release(&request.cell) {
             request.rules = request.rules.as_first_released();
@@ -112,11 +127,61 @@ impl Bridge {
         if self.models.replaying() {
             request.rules.continues = false;
         }
-        if request.environment.in_place()
-            && let Ok(runtime) = &runtime
-        {
-            request.environment.workdir.get_or_insert_with(|| runtime.image.workdir.clone());
+        let runtime = whereabouts.as_ref().map_err(OurFailure::clone).and_then(Whereabouts::known_runtime);
+        let mut trial = Trial { bridge: self.clone(), request: Arc::new(request), route, runtime, pull: None };
+        trial.settle_workdir();
+        trial
+    }
+}
+
+impl Trial {
+    async fn stored_result(&self) -> Result<Option<TrialResult>, Rejection> {
+        let (Some(store), Ok(runtime)) = (&self.bridge.store, &self.runtime) else { return Ok(None) };
+        store.resume(&self.request, agent::name(&self.request), &fingerprint(self, runtime)).await
+    }
+
+    fn order_images(&mut self, whereabouts: Whereabouts) {
+        if !whereabouts.to_borrow().is_empty() {
+            self.pull = Some(self.bridge.pulls.join(whereabouts));
         }
-        Trial { bridge: self.clone(), request: Arc::new(request), route, runtime }
+    }
+
+    async fn receive_images(&mut self) {
+        let Some(pull) = &self.pull else { return };
+        self.runtime = pull.runtime().await;
+        self.settle_workdir();
+    }
+
+    /// The rest of `admit`, for a trial whose image had to be pulled. `Some` is its stored result after all.
+    pub(super) async fn admit_after_pull(&mut self) -> Result<Option<TrialResult>, OurFailure> {
+        let Some(pull) = &self.pull else { return Ok(None) };
+        pull.turn().await;
+        self.check_run_goes_on()?;
+        self.receive_images().await;
+        // The line was accepted, so it is owed a result, and this one is neither stored nor scored.
+        let too_late = |rejection: Rejection| OurFailure::ContainerStart(rejection.detail);
+        check_bound_image(self).map_err(too_late)?;
+        self.stored_result().await.map_err(too_late)
+    }
+
+    /// A run that has stopped must not pull hundreds of images, only to fail on each.
+    fn check_run_goes_on(&self) -> Result<(), OurFailure> {
+        if let Some(why) = self.bridge.store.as_ref().and_then(|store| store.failure()) {
+            return Err(OurFailure::Exception("output_directory", why.into()));
+        }
+        match self.bridge.models.halt() {
+            Some(fault) if self.request.agent.calls_a_model() => {
+                Err(OurFailure::Fault(fault, "--halt has stopped all spending, so the image was not pulled".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn settle_workdir(&mut self) {
+        let Ok(runtime) = &self.runtime else { return };
+        if self.request.environment.in_place() && self.request.environment.workdir.is_none() {
+            let request = Arc::get_mut(&mut self.request).expect("nothing has it before the trial's image is known");
+            request.environment.workdir = Some(runtime.image.workdir.clone());
+        }
     }
 }

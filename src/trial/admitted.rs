@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::bridge::Bridge;
+use super::pulls::PullTicket;
+pub use super::runtime::Runtime;
 use crate::contract::{OurFailure, Request};
 use crate::model::Route;
-use crate::sandbox::{Engine, Image};
 
 pub struct Trial {
     pub(super) bridge: Arc<Bridge>,
@@ -13,12 +14,6 @@ pub struct Trial {
     pub(super) route: Arc<Route>,
     /// Without an engine or an image, a trial still gets its result: this failure.
     pub(super) runtime: Result<Runtime, OurFailure>,
-}
-
-/// What a trial runs on.
-pub struct Runtime {
-    pub engine: Arc<Engine>,
-    pub image: Arc<Image>,
-    /// Only for a separate verifier that names one.
-    pub verifier_image: Option<Arc<Image>>,
+    /// Set if `--pull` has to bring an image. Until it has, `runtime` is only what earlier pulls tell.
+    pub(super) pull: Option<PullTicket>,
 }

@@ -65,8 +65,8 @@ fn check_repository_fits(request: &Request) -> Result<(), Rejection> {
     )))
 }
 
-/// What depends on the engine and the image. A trial that has neither fails by itself.
-pub(super) fn check_runtime(trial: &Trial) -> Result<(), Rejection> {
+/// A trial that has no image fails by itself.
+pub(super) fn check_bound_image(trial: &Trial) -> Result<(), Rejection> {
     let Ok(runtime) = &trial.runtime else { return Ok(()) };
     if let Some(exchange) = &trial.request.exchange {
         let (bound, in_use) = (exchange.image_digest(), &runtime.image.id);
@@ -76,7 +76,11 @@ pub(super) fn check_runtime(trial: &Trial) -> Result<(), Rejection> {
             return Err(ImageMismatch.because(detail));
         }
     }
-    trial.request.all_limits().try_for_each(|(field, limits)| check_engine_has(field, limits, &runtime.engine))
+    Ok(())
+}
+
+pub(super) fn check_engine_has_room(request: &Request, engine: &Engine) -> Result<(), Rejection> {
+    request.all_limits().try_for_each(|(field, limits)| check_engine_has(field, limits, engine))
 }
 
 fn check_engine_has(field: &str, limits: &Limits, engine: &Engine) -> Result<(), Rejection> {

@@ -1,6 +1,7 @@
 //! One trial, from a checked request to its result.
 //!
-//! `admission` turns a request into a `Trial`, or refuses it. `queue` waits for its turn and stores its result.
+//! `admission` turns a request into a `Trial`, or refuses it. `queue` waits for its images (`pulls`) and its turn
+//! (`slots`, `memory`), and stores its result.
 //! `pipeline` has the phases that every agent goes through, and `verdict` decides what they amount to.
 
 mod admission;
@@ -11,11 +12,14 @@ mod checks;
 mod configuration;
 mod fingerprint;
 mod grading;
+mod memory;
 mod panics;
 mod pipeline;
+mod pulls;
 mod queue;
 mod report;
 mod reward;
+mod runtime;
 mod slots;
 mod verdict;
 

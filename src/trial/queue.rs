@@ -1,32 +1,76 @@
-//! What comes before and after the pipeline: the wait for a sandbox, and the storing of the result.
+//! What comes before and after the pipeline: the waits for an image and a sandbox, and the storing of the result.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::admitted::{Runtime, Trial};
+use super::admitted::Trial;
 use super::cancel::{Cancel, LastStep};
 use super::fingerprint::fingerprint;
+use super::memory::Need;
 use super::pipeline::Pipeline;
+use super::runtime::Runtime;
 use super::slots::Slot;
 use super::{panics, report};
 use crate::agent::Console;
-use crate::contract::{OurFailure, TrialResult};
+use crate::contract::{AgentKind, Fault, OurFailure, TrialResult};
 use crate::evidence::{Record, Report, assemble};
-use crate::sandbox::{Plan, Removal};
+use crate::off_thread::off_thread;
+use crate::sandbox::{MemoryAlarm, Plan, Removal};
+
+/// Why an attempt got no sandbox.
+struct NoStart {
+    failure: OurFailure,
+    removal: Removal,
+}
 
 impl Trial {
     /// `on_start` is called when the trial leaves the queue. A `console` makes it a session of `exec`.
-    pub async fn run(self, cancel: Cancel, console: Option<Console>, on_start: impl FnOnce()) -> TrialResult {
-        let runtime = match &self.runtime {
-            Ok(runtime) => runtime,
-            Err(failure) => return self.never_started(failure.clone(), Removal::Confirmed),
+    pub async fn run(mut self, cancel: Cancel, console: Option<Console>, on_start: impl FnOnce()) -> TrialResult {
+        if self.pull.is_some() && console.is_none() {
+            let admitted = cancel.token.run_until_cancelled(Box::pin(self.admit_after_pull())).await;
+            match admitted.unwrap_or(Err(OurFailure::Cancelled)) {
+                Ok(Some(stored)) => return stored,
+                Ok(None) => {}
+                Err(failure) => self.runtime = Err(failure),
+            }
+        }
+        let alarm = (console.is_none() && self.may_overcommit()).then(MemoryAlarm::default);
+        let result = match self.attempt(&cancel, console, alarm.clone(), on_start).await {
+            Ok(result) => result,
+            Err(NoStart { failure, removal }) => {
+                return assemble(&self.request, &report::of_no_start(&self, failure, &removal));
+            }
         };
+        if !alarm.is_some_and(|alarm| alarm.has_rung()) || cancel.token.is_cancelled() {
+            return result;
+        }
+        log::warn!("{}: {}; it will go on once its memory is certain", self.request.cell, MemoryAlarm::WHY);
+        // If that never starts, it is the first result that tells what was spent.
+        Box::pin(self.attempt(&cancel, None, None, || {})).await.unwrap_or(result)
+    }
+
+    /// Only if a second attempt would pay for no answer again.
+    fn may_overcommit(&self) -> bool {
+        let Self { bridge, request, .. } = self;
+        let is_free = bridge.models.replaying() || !request.agent.calls_a_model();
+        let is_installed = matches!(request.agent.kind, AgentKind::Command { .. });
+        let continues = bridge.store.is_some() && request.rules.continues && !is_installed;
+        bridge.slots.overcommits() && (is_free || continues)
+    }
+
+    /// With an `alarm`, its memory is overcommitted.
+    async fn attempt(
+        &self,
+        cancel: &Cancel,
+        console: Option<Console>,
+        alarm: Option<MemoryAlarm>,
+        on_start: impl FnOnce(),
+    ) -> Result<TrialResult, NoStart> {
+        let runtime = self.runtime.as_ref().map_err(OurFailure::clone)?;
         let plan = Plan::for_agent(&self.request, runtime.image.clone());
-        let package = match runtime.engine.queue_package(&plan, &self.request) {
-            Ok(package) => package,
-            Err(error) => return self.never_started(OurFailure::ContainerStart(error.to_string()), Removal::Confirmed),
-        };
-        let (slot, record) = match self.leave_queue(runtime, &cancel, console.is_none()).await {
+        let package = runtime.engine.queue_package(&plan, &self.request);
+        let package = package.map_err(|error| OurFailure::ContainerStart(error.to_string()))?;
+        let (slot, record) = match self.leave_queue(runtime, cancel, alarm.is_some(), console.is_none()).await {
             Ok(started) => started,
             Err(failure) => {
                 // An upload for another trial may have taken this one's package along.
@@ -34,21 +78,25 @@ impl Trial {
                     Some(package) => cancel.within_grace(LastStep::Remove, package.discard()).await,
                     None => Some(Removal::Confirmed),
                 };
-                return self.never_started(failure, removal.unwrap_or(Removal::NotAwaited));
+                return Err(NoStart { failure, removal: removal.unwrap_or(Removal::NotAwaited) });
             }
         };
         on_start();
 
         // Boxed, so that the thousands of trials that wait above stay small.
         let (report, job) = Box::pin(async {
-            let pipeline = Pipeline::start(&self, runtime, plan, package, slot.permits, record.clone(), &cancel);
-            let (course, job) = pipeline.run(slot.job, console).await;
-            (report::of_course(&self, course), job)
+            let pipeline = Pipeline::start(self, runtime, plan, package, slot.permits, record.clone(), cancel);
+            let (mut course, job) = pipeline.run(slot.job, console).await;
+            if alarm.is_some_and(|alarm| alarm.has_rung()) {
+                course.verdict = Err(Fault::SandboxFailure.because(MemoryAlarm::WHY));
+            }
+            (report::of_course(self, course), job)
         })
         .await;
+        drop(slot.surplus);
         let result = self.finish(report, record).await;
         drop(job);
-        result
+        Ok(result)
     }
 
     /// `resumable` is false for a session of `exec`, which does not stand for its cell.
@@ -56,6 +104,7 @@ impl Trial {
         &self,
         runtime: &Runtime,
         cancel: &Cancel,
+        may_overcommit: bool,
         resumable: bool,
     ) -> Result<(Slot, Arc<Record>), OurFailure> {
         // The agent's sandbox is idle by the time that a separate verifier's works.
@@ -63,7 +112,7 @@ impl Trial {
         let slot = tokio::select! {
             biased;
             _ = cancel.noticed() => return Err(OurFailure::Cancelled),
-            slot = self.bridge.slots.take(&runtime.engine, memory_mb) => slot,
+            slot = self.bridge.slots.take(&runtime.engine, Need { memory_mb, may_overcommit }) => slot,
         };
         let Some(store) = &self.bridge.store else { return Ok((slot, Arc::new(Record::new(None)))) };
         let attempt = store.begin(&self.request, fingerprint(self, runtime), resumable).await;
@@ -74,7 +123,7 @@ impl Trial {
     /// Makes the result and stores it, off the async thread.
     async fn finish(&self, report: Report, record: Arc<Record>) -> TrialResult {
         let request = self.request.clone();
-        let finish = tokio::task::spawn_blocking(move || {
+        off_thread(move || {
             let result = catch_unwind(AssertUnwindSafe(|| assemble(&request, &report))).unwrap_or_else(|panic| {
                 let crashed = panics::crashed(request.cell.clone(), &*panic);
                 TrialResult { usage: report.trajectory.usage(), effective: report.effective.clone(), ..crashed }
@@ -83,11 +132,13 @@ impl Trial {
                 attempt.finish(&request, &report, &result);
             }
             result
-        });
-        finish.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        })
+        .await
     }
+}
 
-    fn never_started(&self, failure: OurFailure, removal: Removal) -> TrialResult {
-        assemble(&self.request, &report::of_no_start(self, failure, &removal))
+impl From<OurFailure> for NoStart {
+    fn from(failure: OurFailure) -> Self {
+        Self { failure, removal: Removal::Confirmed }
     }
 }

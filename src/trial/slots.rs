@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::memory::{Memory, Need, Surplus};
 use crate::sandbox::{Engine, Permits};
 
 /// Sandboxes beyond `--jobs`: being prepared for the next trials, or being removed.
@@ -19,6 +20,7 @@ pub struct JobTicket(AbortOnDropHandle<Job>);
 /// What a trial leaves the queue with.
 pub struct Slot {
     pub permits: Permits,
+    pub surplus: Option<Surplus>,
     pub job: JobTicket,
 }
 
@@ -26,7 +28,10 @@ pub struct Slots {
     job_count: usize,
     jobs: Arc<Semaphore>,
     sandboxes: Arc<Semaphore>,
-    queue: Mutex<()>,
+    /// `--overcommit`, or 1.
+    memory_factor: f64,
+    /// Its lock is the head of the queue. `None` until the engine's size is known.
+    memory: Mutex<Option<Memory>>,
     /// While it is true, no new sandbox is made, so that no more is paid for than the reader of stdout takes.
     pub congested: watch::Sender<bool>,
 }
@@ -38,25 +43,35 @@ impl JobTicket {
 }
 
 impl Slots {
-    pub fn new(jobs: usize) -> Self {
+    pub fn new(jobs: usize, memory_factor: f64) -> Self {
         Self {
             job_count: jobs,
             jobs: Arc::new(Semaphore::new(jobs)),
             sandboxes: Arc::new(Semaphore::new(jobs + SPARE_SANDBOXES)),
-            queue: Mutex::new(()),
+            memory_factor,
+            memory: Mutex::new(None),
             congested: watch::Sender::new(false),
         }
     }
 
+    pub(super) fn overcommits(&self) -> bool {
+        self.memory_factor > 1.0
+    }
+
     /// Waits until one more sandbox, with this much of the engine's memory, may exist.
-    pub(super) async fn take(&self, engine: &Engine, memory_mb: u32) -> Slot {
-        let _turn = self.queue.lock().await;
-        let sandbox = acquire(&self.sandboxes, 1).await;
-        let memory = acquire(&engine.memory, memory_mb).await;
+    pub(super) async fn take(&self, engine: &Engine, need: Need) -> Slot {
+        let mut memory = self.memory.lock().await;
+        let memory = memory.get_or_insert_with(|| Memory::new(engine.memory_mb, self.memory_factor));
+        let sandbox = acquire(&self.sandboxes).await;
+        let others = self.job_count + SPARE_SANDBOXES - self.sandboxes.available_permits() - 1;
+        if others < self.job_count {
+            memory.say_once_if_short(need, others, self.job_count);
+        }
+        let (share, surplus) = memory.reserve(need).await;
         let _ = self.congested.subscribe().wait_for(|congested| !congested).await;
         let jobs = self.jobs.clone();
-        let job = tokio::spawn(async move { acquire(&jobs, 1).await });
-        Slot { permits: Arc::new(vec![sandbox, memory]), job: JobTicket(AbortOnDropHandle::new(job)) }
+        let job = tokio::spawn(async move { acquire(&jobs).await });
+        Slot { permits: Arc::new(vec![sandbox, share]), surplus, job: JobTicket(AbortOnDropHandle::new(job)) }
     }
 
     pub fn busy_jobs(&self) -> usize {
@@ -64,6 +79,6 @@ impl Slots {
     }
 }
 
-async fn acquire(semaphore: &Arc<Semaphore>, count: u32) -> OwnedSemaphorePermit {
-    semaphore.clone().acquire_many_owned(count).await.expect("nobody closes it")
+async fn acquire(semaphore: &Arc<Semaphore>) -> OwnedSemaphorePermit {
+    semaphore.clone().acquire_owned().await.expect("nobody closes it")
 }
