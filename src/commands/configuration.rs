@@ -1,6 +1,7 @@
 //! `pier-bridge configuration`: what each request would run with, without running it.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
@@ -8,6 +9,9 @@ use super::Failed;
 use crate::contract::{Line, Refused};
 use crate::serve::{Lines, write_line};
 use crate::trial::{Bridge, Settings};
+
+/// For what `--pull` has pulled.
+const CLEAN_UP_TIME: Duration = Duration::from_secs(20);
 
 pub async fn run(settings: Settings) -> Result<ExitCode> {
     // A running bridge may hold the output directory, which has no say in a configuration.
@@ -33,5 +37,6 @@ pub async fn run(settings: Settings) -> Result<ExitCode> {
         any_rejected = true;
         write_line(&bridge.models.routes.without_keys(refused).at(framed.number)).context(Failed)?;
     }
+    bridge.close(CLEAN_UP_TIME).await;
     Ok(u8::from(any_rejected).into())
 }

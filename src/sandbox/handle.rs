@@ -108,7 +108,11 @@ impl Sandbox {
 
     /// The inner error is the guest's reason for refusing.
     pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
-        self.link.ask(question).await
+        let answer = self.link.ask(question).await;
+        match &self.plan.memory_alarm {
+            Some(alarm) => alarm.screen(answer, self.oom_kills()),
+            None => answer,
+        }
     }
 
     /// For questions that the guest has no reason to refuse.

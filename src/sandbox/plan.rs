@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::alarm::MemoryAlarm;
 use super::image::Image;
 use crate::contract::{CellId, Limits, MIB, Request, SeparateVerifier, TreeRules, Variables};
 use crate::frames::{Places, Prepare};
@@ -30,6 +31,8 @@ pub struct Plan {
     pub image: Arc<Image>,
     pub limits: Limits,
     pub places: Places,
+    /// Set if its memory is overcommitted.
+    pub memory_alarm: Option<MemoryAlarm>,
     /// Only in place.
     user: Option<String>,
     env: Variables,
@@ -45,6 +48,7 @@ impl Plan {
             cell: request.cell.clone(),
             limits: request.limits,
             places: request.places(),
+            memory_alarm: None,
             user: environment.in_place().then(|| user.clone()),
             env: environment.env.clone(),
             // As `docker run` would.
@@ -60,6 +64,7 @@ impl Plan {
             cell: self.cell.clone(),
             limits: verifier.limits.unwrap_or(self.limits),
             places: Places { working_copy, ..self.places.clone() },
+            memory_alarm: self.memory_alarm.clone(),
             user: Some(image.user.clone()),
             env: verifier.env.clone(),
             makes_working_copy: true,

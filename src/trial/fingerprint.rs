@@ -5,7 +5,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::admitted::{Runtime, Trial};
+use super::admitted::Trial;
+use super::runtime::Runtime;
 use crate::contract::{Agent, AgentKind, Limits, Ref, Tree, Verifier, entries_digest};
 use crate::evidence::Fingerprint;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::admitted::Runtime;
 use super::reward;
+use super::runtime::Runtime;
 use super::verdict::{FinalState, check_machine_had_memory};
 use crate::contract::{ArtifactPath, Fault, OurFailure, SafePath, SeparateVerifier, Verifier};
 use crate::evidence::{Files, Rewards};

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::admitted::{Runtime, Trial};
+use super::admitted::Trial;
 use super::cancel::{Cancel, LastStep};
 use super::grading::{Grader, Grading};
 use super::panics;
+use super::runtime::Runtime;
 use super::slots::{Job, JobTicket};
 use super::verdict::{self, Aftermath, AgentRun, FinalState, Terms};
 use crate::agent::{self, Actor, Console, Notes, Session};

@@ -120,7 +120,7 @@ impl Store {
             Holding::Foreign => {
                 return refuse(format!(
                     "--output-dir holds a result for {cell} from another request, image or replay mode; to resume, \
-                     send the same line with the same --image and --replay; otherwise use another cell_id or directory"
+                     send the same line with the same --image and --replay; otherwise use another cell_id (`seal --arm`) or directory"
                 ));
             }
             Holding::Unattributed => {
