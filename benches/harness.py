@@ -1,11 +1,13 @@
 """What every section needs: the provider, requests, and a measured run of the binary."""
 
+import contextlib
 import hashlib
 import json
 import os
 import random
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,29 +15,96 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import cache
+
 ROOT = Path(__file__).parent.parent
-BINARY = str(ROOT / "target/release/pier-bridge")
+BINARY = os.path.abspath(os.environ.get("BENCH_BINARY", ROOT / "target/release/pier-bridge"))
 IMAGE = "pier-test-debian:1"
+NOTHING = Path("/dev/null")
 Json = dict[str, Any]
 Rows = Iterator[list[str]]
 
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", "3"))
+# What a model runs in a repository, in turn. None of them walks the whole tree.
+COMMANDS = [
+    "ls -la . pkg0 | head -n 40",
+    "cat pkg0/m1.py",
+    "grep -rn value_12 pkg0 | head -n 20",
+    "sed -n 5,25p pkg0/m2.py",
+    "find pkg0 -name '*.py' | sort | tail -n 5",
+    "sed -i '1s/$/ edited/' pkg0/m3.py",
+    "python3 -c 'import ast; print(len(ast.parse(open(\"pkg0/m3.py\").read()).body))'",
+    "wc -l pkg0/m1*.py",
+    "printf 'def test():\\n    pass\\n' >> pkg0/m4.py && tail -n 3 pkg0/m4.py",
+    "echo step; ls /",
+]
+if "BENCH_COMMAND" in os.environ:
+    COMMANDS = [os.environ["BENCH_COMMAND"]]
 
-def task(turns: int = 0, command: str = "echo hello", latency_ms: int = 0) -> str:
-    return f"bench turns={turns} latency_ms={latency_ms} command={command.encode().hex()}"
+
+def task(turns: int = 0, *commands: str, latency_ms: int = 0, fail_once: bool = False) -> str:
+    """The provider runs the commands in turn. With `fail_once`, it refuses the first try of the last call."""
+    listed = "\0".join(commands or ["echo hello"]).encode().hex()
+    return f"bench turns={turns} latency_ms={latency_ms} fail_once={fail_once:d} commands={listed}"
 
 
 def source_tree(files: int, size: int = 2000, seed: int = 0) -> dict[str, str]:
     """Distinct files of code-like lines, 50 to a directory."""
     generator = random.Random(seed)
-    lines = [f'    value_{n} = call("{generator.getrandbits(64):016x}", {n})\n' for n in range(4096)]
+    lines = [f'value_{n} = call("{generator.getrandbits(64):016x}", {n})\n' for n in range(4096)]
     count = size // len(lines[-1])
     return {
         f"pkg{n // 50}/m{n}.py": f"# {seed} {n}\n" + "".join(generator.choices(lines, k=count)) for n in range(files)
     }
 
 
+def succeed(*command: object) -> str:
+    ran = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout.strip()
+
+
+def write_tree(root: Path, tree: dict[str, str]) -> None:
+    for path, text in tree.items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+
+
+@contextlib.contextmanager
+def image_with(files: int, size: int = 10_000, *, committed: bool = False) -> Iterator[str]:
+    """The test image with a source tree in /app. It is imported, since a build is slow on some storage drivers."""
+    name = f"pier-bench-files:{files}"
+    with tempfile.TemporaryDirectory() as directory:
+        app, archive = Path(directory, "app"), Path(directory, "image.tar")
+        write_tree(app, source_tree(files, size))
+        if committed:
+            git = ["git", "-C", app, "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "gc.auto=0"]
+            for step in (["init"], ["add", "--all"], ["commit", "--message=Start"]):
+                succeed(*git, *step)
+        container = succeed("docker", "create", IMAGE, "true")
+        try:
+            succeed("docker", "export", "--output", archive, container)
+        finally:
+            succeed("docker", "rm", container)
+        succeed("tar", "--append", "--file", archive, "--owner=0", "--group=0", "-C", directory, "app")
+        succeed("docker", "import", "--change", "WORKDIR /app", archive, name)
+    try:
+        yield name
+    finally:
+        succeed("docker", "image", "rm", name)
+
+
 def reference(text: str) -> str:
     return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def route_table(name: dict[str, str], prompt_price: float, completion_price: float) -> str:
+    route = name | {
+        "provider_name": "Scripted",
+        "max_prompt_price": prompt_price,
+        "max_completion_price": completion_price,
+    }
+    return "[[route]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in route.items())
 
 
 @dataclass
@@ -66,9 +135,11 @@ class Bench:
         assert self.provider.stdout
         self.port = int(self.provider.stdout.readline())
         self.route = {"endpoint": f"http://127.0.0.1:{self.port}/v1", "model": "scripted", "provider": "scripted"}
-        route = self.route | {"provider_name": "Scripted", "max_prompt_price": 0.1, "max_completion_price": 0.1}
         self.routes = directory / "routes.toml"
-        self.routes.write_text("[[route]]\n" + "".join(f"{key} = {json.dumps(it)}\n" for key, it in route.items()))
+        caching = self.route | {"endpoint": f"http://127.0.0.1:{self.port}/caching", "model": cache.MODEL}
+        self.routes.write_text(
+            route_table(self.route, 0.1, 0.1) + route_table(caching, cache.PROMPT_PRICE, cache.COMPLETION_PRICE)
+        )
         os.environ["OPENROUTER_API_KEY"] = "not-a-key-for-the-scripted-provider"
         # For the Python client.
         os.environ["PYTHONPATH"] = str(ROOT / "uv-compat/src")

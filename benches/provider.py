@@ -1,6 +1,7 @@
 """A scripted provider on loopback that costs as little CPU as it can, since it shares the machine.
 
-The task is the script: `bench turns=30 latency_ms=0 command=<hex>` runs the command 30 times and then submits.
+The task is the script: `bench turns=30 latency_ms=0 fail_once=0 commands=<hex>` runs 30 commands and submits.
+Under `/caching` it takes the time to count tokens and keep a prompt cache.
 """
 
 import contextlib
@@ -10,8 +11,13 @@ import socket
 import threading
 import time
 
-SCRIPT = re.compile(rb"bench turns=(\d+) latency_ms=(\d+) command=([0-9a-f]*)")
+import cache
+
+SCRIPT = re.compile(rb"bench turns=(\d+) latency_ms=(\d+) fail_once=(\d) commands=([0-9a-f]*)")
 CALL_ID = b'"turn_'
+REFUSAL = b'{"error": {"code": 401, "message": "scripted"}}'
+
+refused_scripts: set[bytes] = set()
 
 
 def tool_call(body: bytes, turn: int, turns: int, command: str) -> tuple[str, dict[str, str]]:
@@ -22,28 +28,36 @@ def tool_call(body: bytes, turn: int, turns: int, command: str) -> tuple[str, di
     return "bash", {"command": command if turn < turns else "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}
 
 
-def answer(body: bytes) -> tuple[bytes, float]:
+def answer(body: bytes, *, caching: bool) -> tuple[bytes, float]:
     """The response, and the seconds to wait with it."""
     script = SCRIPT.search(body)
     assert script, "the task is not a script"
     last = body.rfind(CALL_ID)
     turn = 0 if last < 0 else int(body[last + len(CALL_ID) :].split(b'"', 1)[0]) + 1
-    name, arguments = tool_call(body, turn, int(script[1]), bytes.fromhex(script[3].decode()).decode())
+    turns = int(script[1])
+    if turn == turns and script[3] == b"1" and script[0] not in refused_scripts:
+        refused_scripts.add(script[0])
+        return b"HTTP/1.1 401 Unauthorized\r\nContent-Length: %d\r\n\r\n%s" % (len(REFUSAL), REFUSAL), 0
+    commands = bytes.fromhex(script[4].decode()).decode().split("\0")
+    name, arguments = tool_call(body, turn, turns, commands[turn % len(commands)])
     call = {"id": f"turn_{turn}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
     choice = {"finish_reason": "tool_calls", "message": {"role": "assistant", "content": "", "tool_calls": [call]}}
-    usage = {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.0001}
-    reply = json.dumps({"model": "scripted", "provider": "Scripted", "choices": [choice], "usage": usage}).encode()
+    usage = cache.bill(body) if caching else {"prompt_tokens": 100, "completion_tokens": 10, "cost": 0.0001}
+    model = cache.MODEL if caching else "scripted"
+    reply = json.dumps({"model": model, "provider": "Scripted", "choices": [choice], "usage": usage}).encode()
     return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(reply), reply), int(script[2]) / 1000
 
 
 def converse(connection: socket.socket) -> None:
     with connection, connection.makefile("rb") as reader, contextlib.suppress(ConnectionError):
-        length = 0
+        length, caching = 0, False
         while line := reader.readline():
-            if line.lower().startswith(b"content-length:"):
+            if line.startswith(b"POST "):
+                caching = line.startswith(b"POST /caching")
+            elif line.lower().startswith(b"content-length:"):
                 length = int(line[15:])
             elif line == b"\r\n":
-                response, latency = answer(reader.read(length))
+                response, latency = answer(reader.read(length), caching=caching)
                 if latency:
                     time.sleep(latency)
                 connection.sendall(response)

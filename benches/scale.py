@@ -4,11 +4,9 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-from harness import IMAGE, Bench, Rows, Run, source_tree, task
+from harness import IMAGE, NOTHING, ROOT, Bench, Rows, Run, source_tree, task, write_tree
 
-NOTHING = Path("/dev/null")
 REPOSITORY = {"kind": "repository"}
 CLIENT = """
 import json, sys, pier_bridge
@@ -19,6 +17,21 @@ for line in pier_bridge.run(map(json.loads, sys.stdin), sys.argv[1:]):
 
 def turns(bench: Bench, count: int) -> Run:
     return bench.serve([bench.request(0, task(count - 1, "seq 200"), {}, REPOSITORY | {"max_turns": count})])
+
+
+def continued(bench: Bench, count: int) -> Run:
+    request = bench.request(0, task(count - 1, "seq 200", fail_once=True), {}, REPOSITORY | {"max_turns": count})
+    options = ["--output-dir", bench.directory / f"continued-{count}"]
+    bench.run(bench.write([request]), "--image", IMAGE, *options).expect("infrastructure_failure")
+    run = bench.serve([request], *options)
+    assert run.artifact("result.json")["continued"]
+    return run
+
+
+def binary_patch(bench: Bench, kilobytes: int) -> Run:
+    run = bench.serve([bench.request(0, task(1, f"head -c {kilobytes}000 /dev/urandom > blob"), {}, REPOSITORY)])
+    assert "GIT binary patch" in next(run.results())["artifacts"]["candidate.patch"]
+    return run
 
 
 def files(bench: Bench, count: int) -> Run:
@@ -69,11 +82,18 @@ def replay(bench: Bench, megabytes: int) -> Run:
 
 def seal(bench: Bench, count: int) -> Run:
     root = bench.directory / f"seal-{count}"
-    for path, text in source_tree(count).items():
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_text(text)
+    write_tree(root, source_tree(count))
     run = bench.run(NOTHING, "seal", root, "--task=x", "--cell-id=a:b:w0", "--model=scripted", "--agent=repository")
     assert len(next(run.results())["package"]) == count + 1
+    return run
+
+
+def seal_tasks(bench: Bench, count: int) -> Run:
+    root = bench.directory / f"tasks-{count}"
+    for number in range(count):
+        shutil.copytree(ROOT / "fixtures/tasks/separate-verifier", root / f"task-{number}")
+    run = bench.run(NOTHING, "seal", root, "--model=scripted")
+    assert sum(1 for _ in run.results()) == count
     return run
 
 
@@ -102,8 +122,31 @@ def capture(bench: Bench, sessions: int) -> Run:
     return run
 
 
+def report(bench: Bench, count: int) -> Run:
+    """One real trial's files, under each cell's name and with a reward: four arms, five repeats."""
+    out = bench.directory / f"report-{count}"
+    bench.serve([bench.request(0, task(10), source_tree(20), REPOSITORY)], "--output-dir", out)
+    real = (out / "bench-a-w0").rename(bench.directory / f"reported-{count}")
+    digest = json.loads((real / "result.json").read_text())
+    calls = [json.loads(line) for line in (out / "ledger.jsonl").read_text().splitlines()]
+    with (out / "ledger.jsonl").open("w") as ledger:
+        for cell in range(count):
+            trial = out / f"t{cell // 20}-a{cell % 4}-w{cell // 4 % 5}"
+            trial.mkdir()
+            shutil.copy(real / "cell.json", trial)
+            rewards = {"verifier_result": {"rewards": {"reward": cell % 3 // 2}}}
+            (trial / "result.json").write_text(json.dumps(digest | rewards))
+            for call in calls:
+                print(json.dumps(call | {"trial": trial.name, "call": cell * len(calls) + call["call"]}), file=ledger)
+    run = bench.run(NOTHING, "report", out, "--json")
+    assert sum(arm["scored"] for arm in next(run.results())["arms"]) == count
+    return run
+
+
 WORK: list[tuple[str, Callable[[Bench, int], Run], int]] = [
     ("A trial of 1,000 turns", turns, 1000),
+    ("Continuing it at turn 1,000", continued, 1000),
+    ("A trial with a binary patch of 5 MB", binary_patch, 5000),
     ("A trial on 50,000 files, 100 MB", files, 50_000),
     ("A trial on 10,000 files, 100 MB, through the Python client", client, 10_000),
     ("A trial that shuffles an 8 MB file", rewritten, 7900),
@@ -111,9 +154,11 @@ WORK: list[tuple[str, Callable[[Bench, int], Run], int]] = [
     ("Resuming 10,000 stored trials", resume, 10_000),
     ("One trial replayed from a 1 GB file", replay, 1000),
     ("`seal` of 50,000 files, 100 MB", seal, 50_000),
+    ("`seal` of 5,000 tasks", seal_tasks, 5000),
     ("`check` of 10,000 lines, 450 MB", check, 10_000),
     ("`export` of 50,000 files, 100 MB", export, 50_000),
     ("`capture` of the first of 30 sessions", capture, 30),
+    ("`report` on 100,000 stored trials of 11 calls", report, 100_000),
 ]
 
 
