@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
 use seccompiler::SeccompCmpArgLen::Dword;
 use seccompiler::SeccompCmpOp::{Eq, Ne};
 use seccompiler::{BackendError, BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, sock_filter};
 
 /// The same calls are reachable through the x32 ABI with this bit set.
 const X32: i64 = 0x4000_0000;
+/// Some programs close every possible descriptor, one by one, so more would slow them down.
+const OPEN_FILES: u64 = 1 << 20;
 const IOPRIO_WHO_PROCESS: u64 = 1;
 /// The 32-bit ABI that this machine also runs: i386 or ARM, as `AUDIT_ARCH_*`.
 const ARCH_32: u32 = if cfg!(target_arch = "aarch64") { 0x4000_0028 } else { 0x4000_0003 };
@@ -41,7 +43,16 @@ pub fn protect_from_agent() -> io::Result<()> {
         // SAFETY: restoring a default action has no preconditions.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
+    allow_many_open_files()?;
     deny(&calls_aimed_at_the_guest().map_err(io::Error::other)?, libc::EPERM)
+}
+
+/// Docker 29 starts a container with 1,024, which an agent's connections or directories could use up.
+/// Commands inherit the limit, and so get much the same on every engine.
+fn allow_many_open_files() -> io::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES));
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(current), maximum })?)
 }
 
 /// It takes any amount of disk faster than anyone can watch. Programs then write the bytes out instead.

@@ -1,7 +1,7 @@
 //! Reads the sandbox's limits and counters back from the kernel, under cgroup v2 or v1.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use pier_bridge::frames::{Observed, Places};
 use rustix::fs::{StatVfsMountFlags, statfs, statvfs};
 
 const CGROUP: &str = "/sys/fs/cgroup";
+const GUESTS_OOM_SCORE: &str = "/proc/1/oom_score_adj";
 
 /// What depends on the agent's user is left for the caller to fill in.
 pub fn sandbox(places: &Places) -> Observed {
@@ -23,7 +24,7 @@ pub fn sandbox(places: &Places) -> Observed {
         no_new_privileges: field(&status, "NoNewPrivs:") == Some(1),
         root_read_only: read_only("/"),
         package_read_only: read_only(&places.package),
-        guest_proc_read_only: read_only("/proc/1/oom_score_adj"),
+        guest_proc_read_only: read_only(GUESTS_OOM_SCORE) || is_masked(GUESTS_OOM_SCORE),
         submission_tmpfs_bytes: tmpfs_bytes(places.submission()),
         scratch_tmpfs_bytes: tmpfs_bytes(&places.scratch),
         only_loopback: only_loopback(),
@@ -39,6 +40,14 @@ pub fn sandbox(places: &Places) -> Observed {
 
 pub fn peak_memory_bytes() -> Option<u64> {
     cgroup_number("memory.peak", "memory/memory.max_usage_in_bytes")
+}
+
+/// Whether the kernel says that the sandbox's own limit never ran out. It stands in for the peak, which cgroup v2
+/// lacks before Linux 5.19.
+pub fn memory_limit_sufficed() -> bool {
+    // Podman sets this variable, and sets the limit on a parent cgroup too, which then gets the count.
+    let is_counted_here = std::env::var_os("container").is_none();
+    is_counted_here && peak_memory_bytes().is_none() && field(&cgroup("memory.events"), "oom ") == Some(0)
 }
 
 /// A write that failed leaves part of a block, so "full" is under 1 MiB free.
@@ -89,6 +98,11 @@ fn only_loopback() -> bool {
 
 fn read_only(path: &str) -> bool {
     statvfs(path).is_ok_and(|stats| stats.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+/// A runtime masks a file by mounting /dev/null over it.
+fn is_masked(path: &str) -> bool {
+    fs::metadata(path).is_ok_and(|file| file.file_type().is_char_device())
 }
 
 fn tmpfs_bytes(path: &str) -> u64 {

@@ -233,6 +233,7 @@ impl Guest {
         }
         let vitals = Vitals {
             peak_memory_bytes: observe::peak_memory_bytes(),
+            memory_limit_sufficed: observe::memory_limit_sufficed(),
             working_copy_is_full: self.working_copy_is_full(),
             scratch_is_full: self.scratch_is_full(),
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bollard::models::ContainerCreateBody;
+use bollard::models::{ContainerCreateBody, MountType};
 use bollard::query_parameters::CreateContainerOptions;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -43,6 +43,12 @@ impl Container {
     /// Must not be abandoned halfway: only the answer tells whether there is something to remove.
     pub async fn create(&self, body: ContainerCreateBody) -> Result<()> {
         let client = &self.daemon.client;
+        // Docker creates the volumes that are missing, with each mount's labels. Podman would leave those out.
+        if self.daemon.is_podman() {
+            for volume in volume_names(&body) {
+                self.daemon.create_volume(volume).await?;
+            }
+        }
         let options = CreateContainerOptions { name: Some(self.name.clone()), ..Default::default() };
         let result = client.call(client.docker.create_container(Some(options), body)).await;
         *self.state.lock() = match &result {
@@ -90,4 +96,9 @@ impl Container {
         }
         Ok(())
     }
+}
+
+fn volume_names(body: &ContainerCreateBody) -> Vec<&str> {
+    let mounts = body.host_config.iter().flat_map(|config| config.mounts.iter().flatten());
+    mounts.filter(|mount| mount.typ == Some(MountType::VOLUME)).filter_map(|mount| mount.source.as_deref()).collect()
 }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use anyhow::{Context, Result};
+use bollard::models::VolumeCreateRequest;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use super::client::Client;
+use super::client::{Client, Product};
 use super::sweep::Owner;
 
 pub struct Daemon {
@@ -29,6 +31,25 @@ impl Daemon {
             removals: Semaphore::new(4 * cpus as usize + 4),
             tasks: TaskTracker::new(),
         }
+    }
+
+    pub fn is_podman(&self) -> bool {
+        self.client.product == Product::Podman
+    }
+
+    /// Whether a sandbox's `/etc/hosts` is bound from the base volume, which lets Docker skip all set-up of a network.
+    ///
+    /// Docker Desktop vets the source of a bind, and Podman creates one that is missing. Both write the file instead.
+    pub fn binds_hosts_file(&self) -> bool {
+        self.client.product == Product::Docker
+    }
+
+    /// Returns where the engine keeps it. One that exists stays as it is.
+    pub async fn create_volume(&self, name: &str) -> Result<String> {
+        let labels = Some(self.owner.labels());
+        let request = VolumeCreateRequest { name: Some(name.into()), labels, ..Default::default() };
+        let volume = self.client.call(self.client.docker.create_volume(request)).await;
+        Ok(volume.context("cannot create a volume")?.mountpoint)
     }
 
     /// Removes what this process still has in the engine. The janitor takes over whatever does not fit `patience`.

@@ -5,6 +5,9 @@ use super::spec::ROOT_CAPABILITIES;
 use crate::contract::{Effective, Fault, MIB, OurFailure};
 use crate::frames::{Observed, Places, WORKSPACE};
 
+pub const DELEGATE: &str = "a rootless engine needs cgroup v2, and `Delegate=cpu memory pids` under `[Service]` in \
+                            /etc/systemd/system/user@.service.d/delegate.conf, followed by a reboot";
+
 pub fn effective(seen: &Observed, places: &Places) -> Effective {
     let known = |holds: bool, name: &str| if holds { name } else { "unknown" }.to_owned();
     let tmpfs_mb = seen.submission_tmpfs_bytes / MIB + seen.scratch_tmpfs_bytes / MIB;
@@ -56,6 +59,9 @@ pub fn verify(seen: &Observed, plan: &Plan) -> Result<(), OurFailure> {
     if broken.is_empty() {
         return Ok(());
     }
-    let remedy = "`docker info` lists what it lacks, and `pier-bridge qualify` tests it";
+    let mut remedy = "`docker info` lists what it lacks, and `pier-bridge qualify` tests it".to_owned();
+    if broken.iter().any(|promise| promise.starts_with("limits.")) {
+        remedy = format!("{remedy}; {DELEGATE}");
+    }
     Err(OurFailure::Fault(Fault::SandboxFailure, format!("the engine did not enforce {}; {remedy}", broken.join(", "))))
 }

@@ -22,18 +22,13 @@ const BASE: &str = "/.pier";
 /// What root needs to own files, change users and end its users' processes, with each one's number.
 pub const ROOT_CAPABILITIES: [(&str, u32); 7] =
     [("CHOWN", 0), ("DAC_OVERRIDE", 1), ("FOWNER", 3), ("FSETID", 4), ("KILL", 5), ("SETGID", 6), ("SETUID", 7)];
-/// Docker's own list, which ours replaces, and the files through which root could have the guest killed first.
-const READ_ONLY_PROC: [&str; 9] = [
-    "/proc/bus",
-    "/proc/fs",
-    "/proc/irq",
-    "/proc/sys",
-    "/proc/sysrq-trigger",
-    "/proc/1/oom_adj",
-    "/proc/1/oom_score_adj",
-    "/proc/1/task/1/oom_adj",
-    "/proc/1/task/1/oom_score_adj",
-];
+/// Docker's own list, which ours replaces.
+const READ_ONLY_PROC: [&str; 5] = ["/proc/bus", "/proc/fs", "/proc/irq", "/proc/sys", "/proc/sysrq-trigger"];
+/// Under a read-only root, Podman makes these writable unless something else is mounted there.
+const PODMANS_WRITABLE: [&str; 2] = ["/run", "/var/tmp"];
+/// The files through which root could have the guest killed first.
+const GUESTS_OOM_SCORE: [&str; 4] =
+    ["/proc/1/oom_adj", "/proc/1/oom_score_adj", "/proc/1/task/1/oom_adj", "/proc/1/task/1/oom_score_adj"];
 
 /// The volume that all sandboxes share.
 pub struct BaseVolume {
@@ -50,11 +45,18 @@ pub fn sandbox(daemon: &Daemon, plan: &Plan, base: &BaseVolume, package_volume: 
     let limits = &plan.limits;
     let in_place = plan.places.in_place;
     let memory = Some(i64::from(limits.memory_mb) * MIB as i64);
+    let read_only_proc = READ_ONLY_PROC.into_iter().chain(GUESTS_OOM_SCORE).map(String::from).collect();
+    // Podman ignores `ReadonlyPaths`.
+    let masks = vec![format!("mask={}", GUESTS_OOM_SCORE.join(":"))];
     let host_config = HostConfig {
-        auto_remove: Some(true),
+        // Podman tells of an OOM kill only while it has the container.
+        auto_remove: Some(!daemon.is_podman()),
         cap_drop: Some(vec!["ALL".into()]),
         cap_add: in_place.then(|| ROOT_CAPABILITIES.map(|(name, _)| name.into()).into()),
-        readonly_paths: in_place.then(|| READ_ONLY_PROC.map(String::from).into()),
+        readonly_paths: in_place.then_some(read_only_proc),
+        // Not `no-new-privileges`, which the guest sets: from here it can make AppArmor deny every signal.
+        security_opt: (in_place && daemon.is_podman()).then_some(masks),
+        extra_hosts: (!daemon.binds_hosts_file()).then(|| vec![format!("{HOSTNAME}:127.0.0.1")]),
         readonly_rootfs: Some(!in_place),
         // The guest has to be PID 1, whatever the engine's default.
         init: Some(false),
@@ -66,14 +68,14 @@ pub fn sandbox(daemon: &Daemon, plan: &Plan, base: &BaseVolume, package_volume: 
         memory_swap: memory,
         pids_limit: Some(limits.pids.into()),
         shm_size: Some(64 * MIB as i64),
-        tmpfs: Some(tmpfs(plan)),
+        tmpfs: Some(tmpfs(daemon, plan)),
         ..host_config(mounts(daemon, plan, base, package_volume))
     };
     ContainerCreateBody {
         // In place, the guest is root so that it can start each program as its user.
         user: Some(if in_place { "0:0" } else { "1000:1000" }.into()),
         hostname: Some(HOSTNAME.into()),
-        // With `AutoRemove`, this is what ends the container when the bridge dies.
+        // This is what ends the container when the bridge dies.
         open_stdin: Some(true),
         stdin_once: Some(true),
         ..container(daemon, &plan.image, host_config)
@@ -93,7 +95,9 @@ fn container(daemon: &Daemon, image: &Image, host_config: HostConfig) -> Contain
         working_dir: Some("/".into()),
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         // On top of mode `none`, this halves the time to start.
-        network_disabled: Some(true),
+        network_disabled: Some(daemon.binds_hosts_file()),
+        // Podman's forced removal begins with this signal, and waits.
+        stop_signal: daemon.is_podman().then(|| "SIGKILL".into()),
         labels: Some(daemon.owner.labels()),
         host_config: Some(host_config),
         ..Default::default()
@@ -111,19 +115,20 @@ fn host_config(mounts: Vec<Mount>) -> HostConfig {
 }
 
 fn mounts(daemon: &Daemon, plan: &Plan, base: &BaseVolume, package_volume: Option<&str>) -> Vec<Mount> {
-    // Without a network the engine leaves /etc/hosts empty.
-    let hosts = Mount {
-        typ: Some(MountType::BIND),
-        source: Some(format!("{}/hosts", base.mountpoint)),
-        target: Some("/etc/hosts".into()),
-        read_only: Some(true),
-        ..Default::default()
-    };
-    let mut mounts = vec![volume(daemon, &base.name, BASE, Access::ReadOnly), hosts];
+    let mut mounts = vec![volume(daemon, &base.name, BASE, Access::ReadOnly)];
+    if daemon.binds_hosts_file() {
+        mounts.push(Mount {
+            typ: Some(MountType::BIND),
+            source: Some(format!("{}/hosts", base.mountpoint)),
+            target: Some("/etc/hosts".into()),
+            read_only: Some(true),
+            ..Default::default()
+        });
+    }
     let Some(package_volume) = package_volume else { return mounts };
     mounts.push(volume(daemon, package_volume, &plan.places.package, Access::ReadOnly));
     // An image's `VOLUME` would be a writable hole without a size, so each is covered by a read-only copy.
-    let own = own_mounts(plan);
+    let own = own_mounts(daemon, plan);
     let is_outside = |path: &str| !own.iter().any(|own| Path::new(path).starts_with(own));
     for (index, path) in plan.image.volumes.iter().enumerate().filter(|(_, path)| is_outside(path)) {
         let name = format!("{}-{}-{index}", base.name, &plan.image.id.hex()[..12]);
@@ -152,24 +157,35 @@ fn volume(daemon: &Daemon, name: &str, target: &str, access: Access) -> Mount {
 }
 
 /// Of a sandbox with a read-only root.
-fn own_mounts(plan: &Plan) -> [&str; 8] {
+fn own_mounts<'a>(daemon: &Daemon, plan: &'a Plan) -> Vec<&'a str> {
     let places = &plan.places;
-    [BASE, &places.package, places.submission(), "/submission", &places.scratch, "/tmp", LOGS, "/dev/shm"]
+    let mut own = vec![BASE, &places.package, places.submission(), "/submission", &places.scratch];
+    own.extend(["/tmp", LOGS, "/dev/shm"]);
+    if daemon.is_podman() {
+        own.extend(PODMANS_WRITABLE);
+    }
+    own
 }
 
-fn tmpfs(plan: &Plan) -> HashMap<String, String> {
+fn tmpfs(daemon: &Daemon, plan: &Plan) -> HashMap<String, String> {
     let Plan { places, limits, .. } = plan;
+    // Podman would fill each with what the image has there, and its `U` stands for the container's user.
+    let (empty, agents) = if daemon.is_podman() { (",notmpcopyup", "U") } else { ("", "uid=1000,gid=1000") };
     if places.in_place {
-        return HashMap::from([(LOGS.into(), "size=32m,noexec,mode=1777".into())]);
+        return HashMap::from([(LOGS.into(), format!("size=32m,noexec,mode=1777{empty}"))]);
     }
     let mut mounts = HashMap::new();
+    let read_only = format!("ro,size=4k,mode=755{empty}");
+    if daemon.is_podman() {
+        mounts.extend(PODMANS_WRITABLE.map(|path| (path.into(), read_only.clone())));
+    }
     // A `VOLUME` inside one of our own mounts cannot be taken away, only made an empty, read-only directory.
     for path in &plan.image.volumes {
-        if own_mounts(plan).iter().any(|own| path != own && Path::new(path).starts_with(own)) {
-            mounts.insert(path.clone(), "ro,size=4k,mode=755".into());
+        if own_mounts(daemon, plan).iter().any(|own| path != own && Path::new(path).starts_with(own)) {
+            mounts.insert(path.clone(), read_only.clone());
         }
     }
-    let mut add = |path: &str, options: String| mounts.insert(path.into(), format!("{options},uid=1000,gid=1000"));
+    let mut add = |path: &str, options: String| mounts.insert(path.into(), format!("{options},{agents}{empty}"));
     if places.links_usual_working_copy() {
         add("/submission", "size=4k,mode=755".into());
     }

@@ -21,6 +21,7 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::client::{Client, status};
+use super::pull::Claims;
 
 pub const JANITOR_COMMAND: &str = "janitor";
 const OWNER_LABEL: &str = "pier-bridge.owner";
@@ -57,6 +58,8 @@ impl Owner {
             });
             let mut janitor = Command::new("/proc/self/exe");
             janitor.arg0("pier-bridge").args([JANITOR_COMMAND, &self.name]).process_group(0);
+            // By the time that it connects, a search could find another engine.
+            janitor.env("DOCKER_HOST", &self.client.host);
             let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
             janitor.inspect_err(|error| log::warn!("cannot start the janitor process: {error}")).ok()
         });
@@ -89,10 +92,13 @@ pub async fn janitor(owner: &str) -> Result<()> {
         return Ok(());
     }
     let client = Client::connect().await?;
+    let claims = Claims::new(client.clone(), HashMap::from([(OWNER_LABEL.to_owned(), owner.to_owned())]));
+    let interrupted_pulls = claims.interrupted_pulls().await;
     // More than once, since the engine may still be working on a create that the bridge had sent.
     for pause_ms in [0, 200, 500, 1000, 3000] {
         sleep(Duration::from_millis(pause_ms)).await;
         let _ = sweep_owner(&client, owner).await;
+        let _ = claims.remove_after_crash(&interrupted_pulls).await;
     }
     Ok(())
 }

@@ -5,13 +5,13 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use bollard::models::VolumeCreateRequest;
 use bollard::query_parameters::UploadToContainerOptions;
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::archive::Content;
 use super::client::{UPLOAD_TIMEOUT, status};
 use super::container::Container;
 use super::daemon::Daemon;
@@ -106,7 +106,7 @@ impl Volumes {
         abort: &CancellationToken,
     ) -> Result<()> {
         let mut targets = names.to_vec();
-        let named: Vec<_> = targets.iter().cloned().zip(packages).collect();
+        let named: Vec<_> = names.iter().map(|name| self.directory_in_upload(name)).zip(packages).collect();
         let list =
             |(name, it): (String, PackageContent)| archive::workspace(&name, &it.request.package, &it.mount_points);
         let mut contents: Vec<_> = tokio::task::spawn_blocking(move || named.into_iter().map(list).collect()).await?;
@@ -116,16 +116,16 @@ impl Volumes {
         let unfilled_base = base.is_none().then_some(base);
         let mut mountpoint = None;
         if unfilled_base.is_some() {
-            mountpoint = Some(self.create_base().await?);
-            contents.push(archive::base(&self.base_name));
+            mountpoint = Some(self.daemon.create_volume(&self.base_name).await?);
+            contents.push(archive::base(&self.directory_in_upload(&self.base_name)));
             targets.push(self.base_name.clone());
         }
         if targets.is_empty() {
             return Ok(());
         }
-        let image = self.images.find(None).await?;
+        let image = self.images.empty().await?;
         loader.create(spec::loader(&self.daemon, &image, &targets)).await?;
-        let packages = self.upload(loader, "/", stream::iter(archive::pieces(contents)));
+        let packages = self.upload_contents(loader, &targets, contents);
         abort
             .run_until_cancelled(packages)
             .await
@@ -141,12 +141,19 @@ impl Volumes {
         Ok(())
     }
 
-    /// Returns its mountpoint.
-    async fn create_base(&self) -> Result<String> {
-        let client = &self.daemon.client;
-        let name = Some(self.base_name.clone());
-        let request = VolumeCreateRequest { name, labels: Some(self.daemon.owner.labels()), ..Default::default() };
-        Ok(client.call(client.docker.create_volume(request)).await.context("cannot create a volume")?.mountpoint)
+    /// Docker takes one upload to `/` for all volumes. In Podman an upload reaches only the volume that it is aimed at.
+    fn directory_in_upload(&self, volume: &str) -> String {
+        if self.daemon.is_podman() { "." } else { volume }.into()
+    }
+
+    async fn upload_contents(&self, loader: &Container, volumes: &[String], contents: Vec<Content>) -> Result<()> {
+        if !self.daemon.is_podman() {
+            return self.upload(loader, "/", stream::iter(archive::pieces(contents))).await;
+        }
+        for (volume, content) in volumes.iter().zip(contents) {
+            self.upload(loader, &format!("/{volume}"), stream::iter(archive::pieces(vec![content]))).await?;
+        }
+        Ok(())
     }
 
     async fn upload(

@@ -96,7 +96,8 @@ pub fn decide(run: &AgentRun, aftermath: &Aftermath, terms: &Terms) -> Result<()
 /// The kernel's count also rises when the whole machine runs out of memory, and agents are its first choice then.
 pub fn check_machine_had_memory(oom_kills: u64, vitals: &Vitals, memory_mb: u32) -> Result<(), OurFailure> {
     let near_the_limit = u64::from(memory_mb) * MIB / 10 * 9;
-    if oom_kills > 0 && vitals.peak_memory_bytes.is_some_and(|peak| peak < near_the_limit) {
+    let was_below = vitals.memory_limit_sufficed || vitals.peak_memory_bytes.is_some_and(|peak| peak < near_the_limit);
+    if oom_kills > 0 && was_below {
         let why = "the kernel killed a process below limits.memory_mb; the engine's machine is short of memory";
         return Err(OurFailure::Fault(Fault::SandboxFailure, why.into()));
     }
@@ -199,6 +200,7 @@ mod tests {
     const TOLD_OOM: Change = |case| case.run.oom_kills = 1;
     const UNTOLD_OOM: Change = |case| (case.run.oom_kills, case.run.has_untold_oom_kill) = (1, true);
     const LOW_PEAK: Change = |case| vitals(case).peak_memory_bytes = Some(10 * MIB);
+    const LIMIT_SUFFICED: Change = |case| vitals(case).memory_limit_sufficed = true;
     const SANDBOX_OOM: Change = |case| case.run.final_state = FinalState::Lost(Loss::OutOfMemory);
     const SANDBOX_BROKE: Change = |case| case.run.final_state = FinalState::Lost(Loss::Broken(String::new()));
     const CANCELLED: Change = |case| case.run.final_state = FinalState::Cancelled;
@@ -245,6 +247,7 @@ mod tests {
             (&[SANDBOX_BROKE], "unscored sandbox_failure"),
             (&[CANCELLED], "unscored cancelled"),
             (&[TOLD_OOM, LOW_PEAK], "unscored sandbox_failure"),
+            (&[TOLD_OOM, LIMIT_SUFFICED], "unscored sandbox_failure"),
             (&[NOT_REMOVED], "unscored sandbox_failure"),
             (&[GIVES_UP, NOT_REMOVED], "unscored sandbox_failure"),
             (&[PROVIDER_FAILS, NOT_REMOVED], "unscored provider_error"),

@@ -68,6 +68,8 @@ pub struct Observed {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Vitals {
     pub peak_memory_bytes: Option<u64>,
+    /// The kernel says that the sandbox's own limit never ran out.
+    pub memory_limit_sufficed: bool,
     /// The working copy's place has under 1 MiB free or, in place, is over its limit.
     pub working_copy_is_full: bool,
     pub scratch_is_full: bool,
