@@ -1,5 +1,7 @@
 //! The engine's side: what is asked of it, what is left in it, and what happens when it fails.
 
+mod everywhere;
+
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -77,6 +79,50 @@ fn a_failing_engine_gives_infrastructure_failures_and_later_trials_work() {
         soon("the leftovers are removed", || bridge.containers().is_empty());
         bridge.finish();
     }
+}
+
+#[test]
+fn a_removal_that_is_not_confirmed_is_reported_as_it_stands() {
+    let proxy = need!(Proxy::start(Some((r#""AutoRemove":true"#, r#""AutoRemove":false"#))));
+    let mut bridge = Bridge::new(&Mock::always(answer("x"))).env("DOCKER_HOST", &proxy.host).spawn();
+    let mut teardown_while = |mode| {
+        proxy.set(mode);
+        bridge.send(&Request::new(&format!("{mode:?}")));
+        let effective = bridge.next()["effective"].clone();
+        let listed = docker(&["ps", "--all", "--filter=name=assay-pier", "--format", "{{.ID}}"]);
+        let sandboxes = bridge.containers().into_iter().filter(|id| listed.contains(id)).count();
+        json!([effective["teardown_completed"], effective["containers_remaining"], sandboxes])
+    };
+    assert_eq!(teardown_while(Mode::Working), json!([true, 0, 0]));
+    assert_eq!(teardown_while(Mode::DroppingRemovals), json!([false, 1, 1]));
+    proxy.set(Mode::Working);
+    soon("the removal is tried again", || bridge.containers().is_empty());
+    bridge.finish();
+}
+
+#[test]
+fn qualify_fails_where_a_trial_would_and_names_the_remedy() {
+    let no_kill = r#""HostConfig":{"SecurityOpt":["seccomp={\"defaultAction\":\"SCMP_ACT_ALLOW\",\"syscalls\":[{\"names\":[\"kill\"],\"action\":\"SCMP_ACT_ERRNO\"}]}"],"#;
+    for (old, new, words) in [
+        (r#""HostConfig":{"#, no_kill, ["the kill probe", "AppArmor"]),
+        (r#""CapAdd""#, r#""Ignored""#, ["as root", "capabilities"]),
+        (r#""NanoCpus""#, r#""Ignored""#, ["limits.cpu", "Delegate=cpu"]),
+    ] {
+        let proxy = need!(Proxy::start(Some((old, new))));
+        let qualified = Bridge::offline().env("DOCKER_HOST", &proxy.host).args(["qualify"]).feed("");
+        assert_eq!((qualified.code, &*qualified.stdout), (Some(1), ""), "{old}");
+        assert!(words.iter().all(|word| qualified.stderr.contains(word)), "{}", qualified.stderr);
+    }
+}
+
+#[test]
+fn an_engine_that_goes_by_docker_desktops_name_needs_no_bind() {
+    let image = need!(docker::shell());
+    let proxy = need!(Proxy::like_docker_desktop());
+    let mock = Mock::scripted([("a", vec![run("grep 127.0.0.1 /etc/hosts")])]);
+    let line = Bridge::new(&mock).image(image).env("DOCKER_HOST", &proxy.host).one(&Request::repository("a"));
+    let hosts = &line.ends("candidate").tool_replies()[0];
+    assert!(hosts.contains("localhost") && hosts.contains("sandbox"), "{hosts}");
 }
 
 #[test]

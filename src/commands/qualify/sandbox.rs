@@ -4,34 +4,61 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 
 use super::conclude;
 use crate::clock::Clock;
-use crate::contract::{Effective, Stop};
+use crate::contract::{Effective, Request, Stop};
 use crate::frames::{GUEST, Program, Run};
 use crate::sandbox::{Engine, Image, Permits, Plan, Removal, Sandbox};
 
 const CGROUPS: &str = "enable the cgroup controller that `docker info` warns about; for a rootless engine, delegate it";
 const PLAIN_ENGINE: &str = "check for an engine plugin, proxy or runtime that changes how containers are made";
+const SIGNALS: &str = "an AppArmor, SELinux or seccomp profile keeps a sandbox from signalling its own processes; \
+                       look for denials in `journalctl -k`, and take `no-new-privileges` out of the engine's defaults";
+const USERS: &str = "a rootless engine needs 65,536 ids for this user in /etc/subuid and /etc/subgid";
 
 pub async fn probe(engine: &Arc<Engine>, image: &Arc<Image>) -> Result<Effective> {
-    let request = super::request()?;
-    let clock = Arc::new(Clock::new(request.limits.timeout()));
-    let plan = Plan::for_agent(&request, image.clone());
-    let package = engine.queue_package(&plan, &request)?;
-    let sandbox = Sandbox::start(engine.clone(), plan, package, clock, Permits::default());
-    sandbox.check_limits().await.map_err(|failure| failed("enforcement", failure.into()))?;
-    sandbox.install_package(&request.package).await.map_err(|failure| failed("start", failure.into()))?;
+    let request = super::request_with_package()?;
+    let sandbox = start(engine, image, &request).await?;
     network(&sandbox).await?;
     files(&sandbox).await?;
     limits(&sandbox).await?;
+    kill(&sandbox, None).await?;
+    remove(engine, &sandbox).await?;
 
+    in_place(engine, image).await.context("as root in the image's own files")?;
+    Ok(sandbox.effective(&Removal::Confirmed))
+}
+
+async fn start(engine: &Arc<Engine>, image: &Arc<Image>, request: &Arc<Request>) -> Result<Sandbox> {
+    let clock = Arc::new(Clock::new(request.limits.timeout()));
+    let plan = Plan::for_agent(request, image.clone());
+    let package = engine.queue_package(&plan, request)?;
+    let sandbox = Sandbox::start(engine.clone(), plan, package, clock, Permits::default());
+    sandbox.check_limits().await.map_err(|failure| failed("enforcement", failure.into()))?;
+    sandbox.install_package(&request.package).await.map_err(|failure| failed("start", failure.into()))?;
+    Ok(sandbox)
+}
+
+async fn remove(engine: &Engine, sandbox: &Sandbox) -> Result<()> {
     let before = engine.own_containers().await?;
     let removal = sandbox.remove().await;
-    let seen = (before, removal, engine.own_containers().await?);
-    conclude("teardown", seen == (1, Removal::Confirmed, 0), seen, "the engine cannot remove containers; see its log")?;
-    Ok(sandbox.effective(&Removal::Confirmed))
+    let after = engine.own_containers().await?;
+    let holds = before > 0 && removal == Removal::Confirmed && after == 0;
+    conclude("teardown", holds, (before, removal, after), "the engine cannot remove containers; see its log")
+}
+
+async fn in_place(engine: &Arc<Engine>, image: &Arc<Image>) -> Result<()> {
+    let sandbox = start(engine, image, &super::request_in_place()?).await?;
+    network(&sandbox).await?;
+    expect(&sandbox, "writable root", ["write", "/pier-bridge-probe"], "ok", PLAIN_ENGINE).await?;
+    expect(&sandbox, "read-only mounts", ["write", "/.pier/file"], "Read-only", PLAIN_ENGINE).await?;
+    expect(&sandbox, "guest", ["read", "/proc/1/environ"], "Permission denied", PLAIN_ENGINE).await?;
+    // `nobody`, the highest id that images use.
+    expect(&sandbox, "users", ["chown", "65534"], "ok", USERS).await?;
+    kill(&sandbox, Some("1000:1000")).await?;
+    remove(engine, &sandbox).await
 }
 
 async fn network(sandbox: &Sandbox) -> Result<()> {
@@ -57,8 +84,12 @@ async fn files(sandbox: &Sandbox) -> Result<()> {
         ("guest", "read", "/proc/1/environ", "Permission denied"),
     ];
     for (probe, program, argument, expected) in cases {
-        let said = run(sandbox, program, argument).await?;
-        conclude(probe, said.starts_with(expected), (program, argument, said), PLAIN_ENGINE)?;
+        expect(sandbox, probe, [program, argument], expected, PLAIN_ENGINE).await?;
+    }
+    // Podman's own mounts. An image need not have either directory.
+    for path in ["/run/file", "/var/tmp/file"] {
+        let said = run(sandbox, "write", path).await?;
+        conclude("read-only mounts", said != "ok", (path, said), PLAIN_ENGINE)?;
     }
     for path in ["/submission/fill", "/scratch/fill", "/tmp/fill"] {
         let mebibytes = run(sandbox, "fill", path).await?;
@@ -79,10 +110,29 @@ async fn limits(sandbox: &Sandbox) -> Result<()> {
     conclude("memory", within == ("ok".into(), 0) && beyond.0.is_empty() && beyond.1 > 0, (within, beyond), CGROUPS)
 }
 
+/// A command that outlived its timeout would still take up one of the sandbox's pids.
+async fn kill(sandbox: &Sandbox, user: Option<&str>) -> Result<()> {
+    let free_before = run(sandbox, "threads", "64").await?;
+    let endless = Run { user: user.map(String::from), ..command("spin", "600000", Duration::from_millis(200)) };
+    let exit = sandbox.demand(endless).await.map_err(|loss| failed("kill", loss.into()))?.exit;
+    let free_after = run(sandbox, "threads", "64").await?;
+    let holds = exit.is_none() && free_before.parse::<u32>().is_ok() && free_after == free_before;
+    conclude("kill", holds, (free_before, exit, free_after), SIGNALS)
+}
+
+async fn expect(sandbox: &Sandbox, probe: &str, argv: [&str; 2], expected: &str, remedy: &str) -> Result<()> {
+    let [program, argument] = argv;
+    let said = run(sandbox, program, argument).await?;
+    conclude(probe, said.starts_with(expected), (program, argument, said), remedy)
+}
+
 async fn run(sandbox: &Sandbox, program: &str, argument: &str) -> Result<String> {
-    let argv = Program::Argv([GUEST, program, argument].map(String::from).into());
-    let ran = sandbox.demand(Run::new(argv, Duration::from_secs(20), 200)).await;
+    let ran = sandbox.demand(command(program, argument, Duration::from_secs(20))).await;
     Ok(String::from_utf8_lossy(&ran.map_err(|loss| failed(program, loss.into()))?.output.head).into_owned())
+}
+
+fn command(program: &str, argument: &str, timeout: Duration) -> Run {
+    Run::new(Program::Argv([GUEST, program, argument].map(String::from).into()), timeout, 200)
 }
 
 fn failed(probe: &str, stop: Stop) -> anyhow::Error {
