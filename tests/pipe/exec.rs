@@ -115,6 +115,20 @@ fn capture_picks_the_right_session_and_exec_leaves_a_served_result_alone() {
 }
 
 #[test]
+fn a_failing_command_is_not_blamed_on_the_image_and_only_work_is_printed() {
+    let image = need!(docker::shell());
+    let tmux = need!(Tmux::start(&Bridge::offline(), &[Request::repository("a")]));
+    let exec = |script| format!("bridge exec requests.jsonl --image {image} -- sh -c '{script}'; echo ended=$?");
+    tmux.enter(&exec("exit 3"), "ended=1");
+    let screen = tmux.run(&["capture-pane", "-p", "-J"]);
+    assert!(screen.contains("the program exited with status 3, and called no model"), "{screen}");
+    assert!(!screen.contains("artifacts") && !screen.contains("container_start"), "{screen}");
+
+    tmux.enter(&exec("echo two >> a.txt"), "ended=0");
+    assert!(tmux.run(&["capture-pane", "-p", "-J", "-S", "-"]).contains("candidate.patch"));
+}
+
+#[test]
 fn what_is_piped_into_exec_arrives_whole() {
     let image = need!(docker::shell());
     let bridge = Bridge::offline();

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::Failed;
@@ -46,8 +47,8 @@ async fn run_session(trial: Trial, bridge: &Bridge, shutdown: &Shutdown) -> Resu
     let is_stored = bridge.store.is_some() && !store_failed;
     let succeeded = result.outcome.is_final() && !store_failed;
     let summary = summary(&result);
-    // On a terminal the line is only noise, if it is kept anyway.
-    if !(is_stored && io::stdout().is_terminal()) {
+    let is_noise = io::stdout().is_terminal() && (is_stored || !has_anything_to_keep(&result));
+    if !is_noise {
         let written = tokio::task::spawn_blocking(move || write_line(&result)).await?;
         written.context("cannot write to stdout").context(Failed)?;
     }
@@ -55,7 +56,27 @@ async fn run_session(trial: Trial, bridge: &Bridge, shutdown: &Shutdown) -> Resu
     Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
+/// Whether the session has left more than what the terminal has shown.
+fn has_anything_to_keep(result: &TrialResult) -> bool {
+    let has_text = |name: &str| result.artifacts.get(name).is_some_and(|text| !text.is_empty());
+    result.usage.is_some() || ["candidate.patch", "stopped/candidate.patch", "reward.json"].into_iter().any(has_text)
+}
+
+/// In a study, a program that fails before its first call is a broken agent. Here it is usually a failing test.
+fn status_before_any_call(result: &TrialResult) -> Option<i32> {
+    #[derive(Deserialize)]
+    struct Facts {
+        exit_status: String,
+        agent_exit_status: i32,
+    }
+    let facts: Facts = serde_json::from_str(result.artifacts.get("result.json")?).ok()?;
+    (facts.exit_status == "container_start").then_some(facts.agent_exit_status)
+}
+
 fn summary(result: &TrialResult) -> String {
+    if let Some(status) = status_before_any_call(result) {
+        return format!("the program exited with status {status}, and called no model");
+    }
     let mut summary = result.outcome.kind().to_owned();
     if let Some((cause, detail)) = result.outcome.failure() {
         summary += &format!(" ({cause}): {detail}");
