@@ -140,7 +140,8 @@ fn seal_has_a_flag_for_each_of_the_agents_options() {
 #[test]
 fn seal_names_each_mistake() {
     let repository = tempfile::tempdir().unwrap();
-    let cases: [(&[&str], &str); 13] = [
+    let cases: [(&[&str], &str); 14] = [
+        (&["--task", "README.md"], "--task-file README.md"),
         (&["--max-cost", "1"], "not to seal"),
         (&["--model", "gpt"], "openai/gpt-6-luna"),
         (&["--model", "openai/gpt-6.1-sol"], "--provider azure/us or azure/eu"),

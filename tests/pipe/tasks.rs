@@ -175,8 +175,11 @@ fn a_set_is_sealed_in_order_and_can_be_picked_from() {
     let twice = seal(set.path(), &["--only", "go-a", set.path().join("go-a").to_str().unwrap()]);
     assert!(twice.lines.len() == 1 && twice.stderr.contains("an earlier task has the name go-a"));
 
-    let mistakes: [(&[&str], &str); 4] = [
-        (&["--only", "rust-*"], "leave no task"),
+    let mistakes: [(&[&str], &str); 7] = [
+        (&["--only", "py-*", "--only", "rust-*"], r#"--only "rust-*" matches no task"#),
+        (&["--except", "go--a"], r#"--except "go--a" matches no task"#),
+        (&["--only", "go-*", "--except", "*-a"], "leave no task"),
+        (&["fixtures/tasks/shared-verifier/task.toml"], "the task's directory"),
         (&["--arm", "a b"], "--arm"),
         (&["--cell-id", "a:b:w0"], "--arm"),
         (&["--agent", "completion"], "--agent repository"),

@@ -35,6 +35,23 @@ pub enum Source {
     Rows(PathBuf),
 }
 
+/// What a source holds.
+enum Entry<'a> {
+    Task { name: String, directory: &'a Path },
+    Row(rows::Row),
+    BadRow { place: String, why: String },
+}
+
+impl Entry<'_> {
+    fn name(&self) -> Option<&str> {
+        match self {
+            Self::Task { name, .. } => Some(name),
+            Self::Row(row) => Some(&row.instance_id),
+            Self::BadRow { .. } => None,
+        }
+    }
+}
+
 impl BenchmarkFlags {
     pub fn refuse_for_a_repository(&self) -> Result<()> {
         let any_given =
@@ -43,6 +60,21 @@ impl BenchmarkFlags {
             !any_given,
             "--arm, --only, --except, --build, --without-network and --task-var go with a benchmark, not with --task"
         );
+        Ok(())
+    }
+
+    /// A misspelt pattern would silently change which tasks are paid for and scored.
+    fn refuse_idle_patterns(&self, entries: &[Entry]) -> Result<()> {
+        for (flag, globs) in [("--only", &self.only), ("--except", &self.except)] {
+            for glob in globs {
+                let matcher = GlobSet::new([glob])?;
+                ensure!(
+                    entries.iter().filter_map(Entry::name).any(|name| matcher.is_match(name)),
+                    "{flag} {:?} matches no task; a name is that of a task's own directory, or an instance_id",
+                    glob.glob()
+                );
+            }
+        }
         Ok(())
     }
 }
@@ -56,6 +88,7 @@ pub fn find(paths: &[PathBuf]) -> Result<Vec<Source>> {
 }
 
 fn find_in(path: &Path) -> Result<Vec<Source>> {
+    ensure!(!(path.ends_with("task.toml") && path.is_file()), "pass the task's directory, not its task.toml");
     if path == Path::new("-") || !path.metadata()?.is_dir() {
         return Ok(vec![Source::Rows(path.to_owned())]);
     }
@@ -94,21 +127,47 @@ fn subdirectories(directory: &Path) -> Result<Vec<PathBuf>> {
 
 pub fn seal(sources: &[Source], flags: &BenchmarkFlags, sealer: &Sealer) -> Result<ExitCode> {
     let mut set = Set::new(flags, sealer)?;
-    for source in sources {
-        match source {
-            Source::Task(directory) => set.add_task(directory)?,
-            Source::Rows(file) => set.add_rows(file)?,
-        }
+    let entries = list(sources, sealer)?;
+    flags.refuse_idle_patterns(&entries)?;
+    for entry in &entries {
+        set.add_if_picked(entry)?;
     }
-    ensure!(
-        set.sealed + set.refused > 0,
-        "--only and --except leave no task; a name is a directory's, or an instance_id"
-    );
+    ensure!(set.sealed + set.refused > 0, "--only and --except leave no task");
     if set.refused == 0 {
         return Ok(ExitCode::SUCCESS);
     }
     log::error!("{} of {} tasks are refused", set.refused, set.sealed + set.refused);
     Ok(ExitCode::FAILURE)
+}
+
+fn list<'a>(sources: &'a [Source], sealer: &Sealer) -> Result<Vec<Entry<'a>>> {
+    let mut entries = Vec::new();
+    for source in sources {
+        match source {
+            Source::Task(directory) => entries.push(Entry::Task { name: name_of(directory)?, directory }),
+            Source::Rows(file) => entries.extend(list_rows(file, sealer)?),
+        }
+    }
+    Ok(entries)
+}
+
+fn name_of(directory: &Path) -> Result<String> {
+    // `.` has no name of its own.
+    let named = if directory.file_name().is_some() { directory.to_owned() } else { directory.canonicalize()? };
+    Ok(named.file_name().unwrap_or_default().to_string_lossy().into_owned())
+}
+
+fn list_rows(file: &Path, sealer: &Sealer) -> Result<Vec<Entry<'static>>> {
+    ensure!(
+        sealer.agent.kind != Kind::Oracle,
+        "--agent oracle needs a task's directory; SWE-bench's own grader runs the reference patches of rows"
+    );
+    let rows = rows::read(file).with_context(|| file.display().to_string())?;
+    let entries = rows.into_iter().map(|row| match row {
+        Ok(row) => Entry::Row(row),
+        Err(bad) => Entry::BadRow { place: format!("{}:{}", file.display(), bad.line), why: bad.why },
+    });
+    Ok(entries.collect())
 }
 
 /// The tasks so far.
@@ -139,31 +198,17 @@ impl<'a> Set<'a> {
         })
     }
 
-    fn add_task(&mut self, directory: &Path) -> Result<()> {
-        // `.` has no name of its own.
-        let named = if directory.file_name().is_some() { directory.to_owned() } else { directory.canonicalize()? };
-        let name = named.file_name().unwrap_or_default().to_string_lossy();
-        if !self.is_picked(&name) {
+    fn add_if_picked(&mut self, entry: &Entry) -> Result<()> {
+        if entry.name().is_some_and(|name| !self.is_picked(name)) {
             return Ok(());
         }
-        let task = harbor::read(directory, self.task_flags, self.sealer);
-        self.add(&name, &as_name(&name), task)
-    }
-
-    fn add_rows(&mut self, file: &Path) -> Result<()> {
-        ensure!(
-            self.sealer.agent.kind != Kind::Oracle,
-            "--agent oracle needs a task's directory; SWE-bench's own grader runs the reference patches of rows"
-        );
-        for row in rows::read(file).with_context(|| file.display().to_string())? {
-            match row {
-                // The id is kept as it is, since predictions must name it.
-                Ok(row) if self.is_picked(&row.instance_id) => {
-                    self.add(&row.instance_id, &row.instance_id, Ok(row.to_task(self.sealer)))?;
-                }
-                Ok(_) => {}
-                Err(bad) => self.refuse(&format!("{}:{}", file.display(), bad.line), &anyhow!(bad.why)),
+        match entry {
+            Entry::Task { name, directory } => {
+                self.add(name, &as_name(name), harbor::read(directory, self.task_flags, self.sealer))?;
             }
+            // The id is kept as it is, since predictions must name it.
+            Entry::Row(row) => self.add(&row.instance_id, &row.instance_id, Ok(row.to_task(self.sealer)))?,
+            Entry::BadRow { place, why } => self.refuse(place, &anyhow!("{why}")),
         }
         Ok(())
     }

@@ -39,11 +39,21 @@ impl RepositoryFlags {
     }
 
     fn read_task(&self) -> Result<String> {
-        let Some(path) = &self.task_file else { return Ok(self.task.clone().unwrap_or_default()) };
+        let Some(path) = &self.task_file else {
+            let text = self.task.clone().unwrap_or_default();
+            // The model would be paid to work on a file's name.
+            ensure!(!is_name_of_a_document(&text), "--task takes the task's text; pass --task-file {text}");
+            return Ok(text);
+        };
         let text = files::read_text(path).with_context(|| format!("--task-file {}", path.display()))?;
         // How an editor saved the task must not change the package's digest.
         Ok(files::with_unix_line_ends(text.trim_end()) + "\n")
     }
+}
+
+fn is_name_of_a_document(text: &str) -> bool {
+    let path = Path::new(text);
+    path.extension().is_some() && path.is_file()
 }
 
 pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()> {
