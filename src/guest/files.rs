@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use pier_bridge::frames::{FileQuestion, Page, Places, Read, Replace, StoreAnswer, Target, Write};
-use rustix::fs::{FallocateFlags, PROC_SUPER_MAGIC, fallocate, fstatfs};
+use rustix::fs::{FallocateFlags, OFlags, PROC_SUPER_MAGIC, fallocate, fstatfs};
 use rustix::io::Errno;
 
 use crate::stream::Stream;
@@ -151,27 +151,25 @@ fn resolve_writable(target: &Target, places: &Places) -> io::Result<PathBuf> {
 
 /// The checks on what was opened hold even if a background job has swapped a directory for a symlink since `resolve`.
 fn open(target: &Target, path: &Path, options: &mut OpenOptions, places: &Places) -> io::Result<File> {
-    if !target.anywhere {
-        return open_regular(path, options, places.submission());
+    let file = open_regular(path, options)?;
+    if !target.anywhere && file.metadata()?.dev() != fs::metadata(places.submission())?.dev() {
+        return Err(Error::other("not a regular file"));
     }
-    let file = open_without_waiting(path, options)?;
+    Ok(file)
+}
+
+/// Never blocks on a FIFO or a lease, and follows no symlink at the end of the path.
+pub const CAREFULLY: OFlags = OFlags::NONBLOCK.union(OFlags::NOFOLLOW).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// For a path where the agent can have put anything.
+pub fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
+    only_regular(options.custom_flags(CAREFULLY.bits() as i32).open(path)?)
+}
+
+/// Refuses the guest's own stream and memory, among others.
+pub fn only_regular(file: File) -> io::Result<File> {
     if !file.metadata()?.is_file() || fstatfs(&file)?.f_type == PROC_SUPER_MAGIC {
         return Err(Error::other("not a regular file"));
     }
     Ok(file)
-}
-
-/// A regular file of `mount`, so never the guest's own stream or memory.
-pub fn open_regular(path: &Path, options: &mut OpenOptions, mount: &str) -> io::Result<File> {
-    let file = open_without_waiting(path, options)?;
-    let metadata = file.metadata()?;
-    if !metadata.is_file() || metadata.dev() != fs::metadata(mount)?.dev() {
-        return Err(Error::other("not a regular file"));
-    }
-    Ok(file)
-}
-
-/// Never blocks on a FIFO or a lease.
-fn open_without_waiting(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    options.custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY).open(path)
 }

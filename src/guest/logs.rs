@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -132,12 +132,10 @@ pub fn copy_newest(directory: &Path, prefix: &str, suffixes: &[String], to: &str
     io::copy(&mut source.take(MAX_LOG_BYTES as u64), &mut target).map(drop)
 }
 
-/// Opens only a regular file of the directory's own file system, and never blocks, whatever a process has put there.
+/// Opens only a regular file of the directory's own file system.
 pub fn open_regular(path: &Path, options: &mut fs::OpenOptions, directory: &str) -> io::Result<File> {
-    let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW | libc::O_NOCTTY).open(path)?;
-    let metadata = file.metadata()?;
-    let is_inside = rustix::fs::fstatfs(&file)?.f_type == rustix::fs::statfs(directory)?.f_type;
-    if !metadata.is_file() || !is_inside {
+    let file = crate::files::open_regular(path, options)?;
+    if rustix::fs::fstatfs(&file)?.f_type != rustix::fs::statfs(directory)?.f_type {
         return Err(io::Error::other("not a regular file"));
     }
     Ok(file)

@@ -2,6 +2,7 @@
 //!
 //! `working_copy.rs` has the steps. Only it, `guest.rs` and `repositories.rs` wait for a sandbox; the rest is pure.
 
+mod abandonable;
 mod baseline;
 mod changes;
 mod diff;
@@ -11,7 +12,6 @@ mod found;
 mod guest;
 mod ignores;
 mod index;
-mod off_thread;
 mod package_ignores;
 mod patch;
 mod repositories;

@@ -3,7 +3,7 @@
 use super::guest::fetch_whole;
 use super::ignores::{Ignores, Place};
 use super::index;
-use super::off_thread::off_thread;
+use crate::off_thread::off_thread;
 use crate::sandbox::{Loss, Sandbox};
 
 /// An index of some two million files.
@@ -49,7 +49,7 @@ impl Repository {
 }
 
 async fn parse(index: Option<Vec<u8>>) -> Option<index::Index> {
-    off_thread(move |_| index::read(&index?)).await
+    off_thread(move || index::read(&index?)).await
 }
 
 /// What holds at the root of a working copy.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::abandonable::abandonable;
 use super::baseline::{Baseline, Original, mode_of};
 use super::changes::{Capture, Contents, Judge, Judged, Wanted};
 use super::directory::{RawPath, is_repository};
@@ -12,12 +13,12 @@ use super::findings::Offence;
 use super::found::{Found, Survey};
 use super::guest;
 use super::ignores::{Ignores, Place};
-use super::off_thread::off_thread;
 use super::package_ignores::PackageIgnores;
 use super::repositories::{self, Repository};
 use super::walk::{Rules, Walk, Walked};
 use crate::contract::{AgentKind, OurFailure, Request, TreeRules};
 use crate::frames::{Compare, Locate};
+use crate::off_thread::off_thread;
 use crate::sandbox::{Loss, Plan, Sandbox};
 
 /// A trial's working copy, with what it held before the agent started.
@@ -87,7 +88,7 @@ impl WorkingCopy {
         let rules = match (self.rules, baseline.clone()) {
             (TreeRules::Git, _) => Rules::Git,
             (TreeRules::StrictWithPackageIgnores, Baseline::Package(tree)) if self.follows_gitignore => {
-                Rules::Strict(off_thread(move |_| PackageIgnores::of(&tree)).await)
+                Rules::Strict(off_thread(move || PackageIgnores::of(&tree)).await)
             }
             _ => Rules::Strict(PackageIgnores::default()),
         };
@@ -95,13 +96,13 @@ impl WorkingCopy {
         let mut walk = Walk::new(baseline, rules);
         while !walk.unlisted.is_empty() {
             let listings = guest::list(sandbox, &walk.unlisted, compare, reads_gitignore).await?;
-            walk = off_thread(move |give_up| {
+            walk = abandonable(move |give_up| {
                 walk.visit(listings, give_up);
                 walk
             })
             .await;
         }
-        Ok(off_thread(move |_| walk.finish()).await)
+        Ok(off_thread(move || walk.finish()).await)
     }
 
     async fn fetch_and_judge(&self, sandbox: &Sandbox, mut walked: Walked) -> Result<Judged, Loss> {
@@ -112,7 +113,7 @@ impl WorkingCopy {
             self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
         }
         let judge = self.judge.clone();
-        let walked = off_thread(move |_| judge.limit(walked)).await;
+        let walked = off_thread(move || judge.limit(walked)).await;
         let suspects: Wanted = walked.suspects.iter().map(|(path, stat)| (path.clone(), stat.size)).collect();
         let now = guest::fetch(sandbox, &suspects).await?;
         let originals = match &untouched {
@@ -120,7 +121,7 @@ impl WorkingCopy {
             None => Contents::new(),
         };
         let judge = self.judge.clone();
-        Ok(off_thread(move |give_up| judge.judge(walked, &now, &originals, give_up)).await)
+        Ok(abandonable(move |give_up| judge.judge(walked, &now, &originals, give_up)).await)
     }
 
     /// A `touch`, a `chown` or a `git stash` gives a file a new stamp, and it must not count against any limit.
@@ -172,7 +173,7 @@ async fn survey(sandbox: &Sandbox) -> Result<Found, Loss> {
             }
         }
         let repositories = std::mem::take(&mut repositories);
-        survey = off_thread(move |_| {
+        survey = off_thread(move || {
             for (directory, tracked, ignores) in repositories {
                 survey.add_repository(directory, tracked, ignores);
             }

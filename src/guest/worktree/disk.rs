@@ -11,6 +11,8 @@ use rustix::fs::{CWD, Mode, OFlags, RawDir, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::path::Arg;
 
+use crate::files::{CAREFULLY, only_regular};
+
 pub fn open_working_copy(places: &Places) -> Result<OwnedFd, Errno> {
     if places.in_place {
         // An image's working directory can be a symlink.
@@ -23,14 +25,8 @@ pub fn open_directory(parent: impl AsFd, path: impl Arg) -> Result<OwnedFd, Errn
     openat(parent, path, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
 }
 
-/// Only a regular file: a job that still runs could swap in a way to the guest's own stream.
 pub fn open_file(parent: impl AsFd, path: impl Arg) -> io::Result<File> {
-    let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file = File::from(openat(parent, path, flags, Mode::empty())?);
-    if !file.metadata()?.is_file() {
-        return Err(io::Error::other("not a regular file"));
-    }
-    Ok(file)
+    only_regular(openat(parent, path, CAREFULLY, Mode::empty())?.into())
 }
 
 pub fn read_link(parent: impl AsFd, path: impl Arg) -> io::Result<Vec<u8>> {
