@@ -16,8 +16,7 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 pub async fn find(server: &str) -> Result<DockerCredentials> {
     let asked = server.to_owned();
     let lookup = off_thread(move || docker_credential::get_credential(&asked));
-    let found =
-        tokio::time::timeout(HELPER_TIMEOUT, lookup).await.context("the credential helper did not answer")?;
+    let found = tokio::time::timeout(HELPER_TIMEOUT, lookup).await.context("the credential helper did not answer")?;
     let blank = DockerCredentials { serveraddress: Some(server.into()), ..Default::default() };
     match found {
         Ok(IdentityToken(token)) => Ok(DockerCredentials { identitytoken: Some(token), ..blank }),
