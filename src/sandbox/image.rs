@@ -42,10 +42,6 @@ impl Images {
         Self { client, empty: OnceCell::new() }
     }
 
-    pub async fn find(&self, _: Option<&str>) -> Result<Arc<Image>> {
-        self.empty().await
-    }
-
     pub async fn empty(&self) -> Result<Arc<Image>> {
         let image = self.empty.get_or_try_init(async || self.find_empty().await.map(Arc::new)).await;
         image.cloned().context("cannot load the default image")

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::bridge::Bridge;
 use super::pulls::PullTicket;
-pub use super::runtime::Runtime;
+use super::runtime::Runtime;
 use crate::contract::{OurFailure, Request};
 use crate::model::Route;
 

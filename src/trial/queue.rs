@@ -67,7 +67,8 @@ impl Trial {
         on_start: impl FnOnce(),
     ) -> Result<TrialResult, NoStart> {
         let runtime = self.runtime.as_ref().map_err(OurFailure::clone)?;
-        let plan = Plan::for_agent(&self.request, runtime.image.clone());
+        let mut plan = Plan::for_agent(&self.request, runtime.image.clone());
+        plan.memory_alarm = alarm.clone();
         let package = runtime.engine.queue_package(&plan, &self.request);
         let package = package.map_err(|error| OurFailure::ContainerStart(error.to_string()))?;
         let (slot, record) = match self.leave_queue(runtime, cancel, alarm.is_some(), console.is_none()).await {

@@ -10,7 +10,6 @@ mod loans;
 mod pins;
 mod reference;
 
-#[allow(unused_imports, reason = "for the janitor")]
 pub(super) use claims::Claims;
 pub(super) use loans::Loans;
 pub use loans::{Loan, Located};
