@@ -101,11 +101,11 @@ fn each_task_weighs_the_same_and_what_is_unscored_is_in_no_mean() {
     let table = report_on(&lines, &[]).stdout;
     let words = table.split_whitespace().collect::<Vec<_>>().join(" ");
     let expected = [
-        "old 0.500 0.000 to 1.000 2 4 2 $2.00 $0.6667",
+        "old 0.500 0.000 to 1.000 2 4 0 2 $2.00 $0.6667",
         "old - new -0.250",
         "old no_submission: turn_limit 1",
         "old enforcement: provider_error 2",
-        "plain: verdicts with no verifier, and so no reward: 2",
+        "plain - - 0 0 2 1 $0.5000 -",
         "$3.25 billed",
     ];
     for row in expected {
@@ -223,6 +223,8 @@ fn a_running_directory_shows_discarded_and_reserved_money() {
     assert_has(&running["arms"][0], expected);
     assert!(running["reserved_usd"].as_f64().unwrap() > 0.0);
     assert!(figures(report(out.path(), &["--predictions"]))["model_patch"].as_str().unwrap().contains("+x"));
+    let capture = |cell| Bridge::offline().path("capture", out.path().join(cell)).feed("");
+    assert!(capture("stalled:a:w0").stderr.contains("has ended yet"));
     // A full disk, or a crash, can leave the viewer's file like this.
     std::fs::write(out.path().join("re--run-a-w0/result.json"), "").unwrap();
     assert_eq!(figures(report(out.path(), &["--json"])), running);
@@ -236,6 +238,7 @@ fn a_running_directory_shows_discarded_and_reserved_money() {
         json!({"unscored_causes": {"cancelled": 1}, "reserved_usd": running["reserved_usd"]}),
     );
     assert_eq!(figures(report_on(&lines, &["--json"])), ended);
+    assert!(capture("re-run:a:w0").lines[0]["steps"].is_array());
 }
 
 #[test]

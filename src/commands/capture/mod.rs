@@ -3,7 +3,7 @@
 mod readable;
 
 use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,12 +11,12 @@ use serde::Deserialize;
 
 use super::Failed;
 use crate::agent::{agent_name, traced_agents};
-use crate::contract::TrialResult;
+use crate::contract::{CellId, TrialResult};
 use crate::evidence::Store;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A trial's directory under --output-dir
+    /// A trial's directory under --output-dir; its last part can be the cell's id
     trial_dir: PathBuf,
     /// The latest attempt of this agent, such as repository or claude-code [default: of any]
     #[arg(long, value_name = "NAME")]
@@ -35,7 +35,7 @@ struct Authors {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let directory = &arguments.trial_dir;
+    let directory = &directory_of(&arguments.trial_dir);
     let hint = "pass DIR/<trial_name>, where DIR was the --output-dir";
     ensure!(directory.join("attempts").is_dir(), "{} is not a trial's directory; {hint}", directory.display());
     let mut passed_over = Vec::new();
@@ -48,8 +48,19 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         }
         passed_over.push(authors.describe());
     }
-    let known = if passed_over.is_empty() { "none that has ended".into() } else { passed_over.join(", ") };
-    Err(anyhow!("no session matches; {} has {known}", directory.display()).context(Failed))
+    if passed_over.is_empty() {
+        return Err(anyhow!("no attempt in {} has ended yet", directory.display()).context(Failed));
+    }
+    Err(anyhow!("no session matches; {} has {}", directory.display(), passed_over.join(", ")).context(Failed))
+}
+
+/// Messages name a trial by its cell, which its directory spells otherwise.
+fn directory_of(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    match CellId::try_from(name.into_owned()) {
+        Ok(cell) => path.with_file_name(cell.trial_name()),
+        Err(_) => path.to_owned(),
+    }
 }
 
 fn print(result: &TrialResult) -> Result<()> {

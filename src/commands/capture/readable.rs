@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::contract::TrialResult;
+use crate::evidence::Spend;
 
 /// What is shown of an ATIF document.
 #[derive(Deserialize)]
@@ -92,9 +93,25 @@ fn write_ending(out: &mut impl Write, result: &TrialResult) -> io::Result<()> {
     if let Some(reward) = result.reward() {
         writeln!(out, "Reward: {reward}")?;
     }
-    let Some(usage) = result.usage else { return writeln!(out, "Calls: 0") };
-    let cost = usage.cost_usd.map_or("unknown".into(), |usd| format!("${usd}"));
-    writeln!(out, "Calls: {}\nCost: {cost}", usage.requests)
+    writeln!(out, "Calls: {}", result.usage.map_or(0, |usage| usage.requests))?;
+    writeln!(out, "Cost: {}", cost(result))
+}
+
+/// With that of the cell's earlier attempts, unless the first release stored the result.
+fn cost(result: &TrialResult) -> String {
+    #[derive(Deserialize)]
+    struct Facts {
+        spend: Spend,
+    }
+    let facts = result.artifacts.get("result.json").and_then(|text| serde_json::from_str(text).ok());
+    match facts {
+        Some(Facts { spend }) if spend.reserved.is_zero() => format!("${}", spend.booked),
+        Some(Facts { spend }) => format!("${}, and up to ${} more", spend.booked, spend.reserved),
+        None => match result.usage.map_or(Some(0.0), |usage| usage.cost_usd) {
+            Some(usd) => format!("${usd}"),
+            None => "unknown".into(),
+        },
+    }
 }
 
 fn quote(out: &mut impl Write, text: &str) -> io::Result<()> {

@@ -6,7 +6,8 @@ use serde_json::value::RawValue;
 
 use super::cell::{Ending, Patches, Verdict};
 
-/// A `detail` that starts with one of these goes on with the reason's code.
+/// A `detail` that starts with one of these goes on with the reason's code. `result.json` has that code too, but not in
+/// the first release's results, nor in the small file that a directory is read from.
 const REASON_PREFIXES: [&str; 2] = ["agent loop stopped: ", "agent stopped without submitting: "];
 
 #[derive(Deserialize)]

@@ -13,7 +13,11 @@ pub fn write(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
         writeln!(out, "No trials yet.\n")?;
     }
     let arms = summary.arms.iter().map(arm_row).collect();
-    table(out, ["Arm", "Reward", "95% interval", "Tasks", "Scored", "Unscored", "Cost", "Per solved"], arms)?;
+    table(
+        out,
+        ["Arm", "Reward", "95% interval", "Tasks", "Scored", "Ungraded", "Unscored", "Cost", "Per solved"],
+        arms,
+    )?;
     let differences = summary.differences.iter().map(difference_row).collect();
     table(out, ["Paired by task", "Difference", "95% interval", "Tasks"], differences)?;
     table(out, ["The model's failures", "Trials"], cause_rows(summary, |arm| &arm.trials.failures))?;
@@ -29,13 +33,14 @@ pub fn write(out: &mut impl Write, summary: &Summary) -> io::Result<()> {
     writeln!(out, "In all, with discarded attempts: {}", total(&summary.money))
 }
 
-fn arm_row(arm: &ArmSummary) -> [String; 8] {
+fn arm_row(arm: &ArmSummary) -> [String; 9] {
     [
         arm.arm.to_owned(),
         arm.mean_reward.map_or(NONE.into(), |mean| format!("{mean:.3}")),
         arm.interval.map_or(NONE.into(), |Interval { low, high }| format!("{low:.3} to {high:.3}")),
         arm.tasks.to_string(),
         arm.trials.scored.to_string(),
+        arm.trials.ungraded.to_string(),
         arm.trials.unscored.to_string(),
         dollars(arm.money.cost_usd),
         arm.cost_per_solved_usd.map_or(NONE.into(), dollars),
@@ -69,7 +74,7 @@ fn cause_rows<'a>(summary: &'a Summary, counts: impl Fn(&'a ArmSummary) -> &'a C
 fn notes(arm: &ArmSummary) -> Vec<String> {
     let mut notes = Vec::new();
     if arm.trials.ungraded > 0 {
-        notes.push(format!("verdicts with no verifier, and so no reward: {}", arm.trials.ungraded));
+        notes.push("its ungraded trials had no verifier, and so have no reward".into());
     }
     if arm.tasks > 0 && arm.tasks_missing > 0 {
         notes.push(format!("tasks of the study that are not in its mean: {}", arm.tasks_missing));
