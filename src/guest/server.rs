@@ -32,6 +32,8 @@ struct Guest {
     stopwatch: Option<Stopwatch>,
     /// Only in place.
     storage: Option<Storage>,
+    /// At the first `Halt`, which lifts the limit for what follows the agent.
+    agent_left_disk_full: Option<bool>,
 }
 
 /// What only an installed agent needs.
@@ -52,6 +54,7 @@ pub fn run() -> io::Result<()> {
         session: None,
         stopwatch: None,
         storage: None,
+        agent_left_disk_full: None,
     };
     let mut buffer = vec![0; CHUNK_BYTES];
     loop {
@@ -117,10 +120,10 @@ impl Guest {
         if !storage.is_in_doubt(!exits.is_empty()) {
             return;
         }
-        storage.enforce(&self.stream);
+        let pause = storage.enforce(&self.stream);
         self.spawner.max_file_bytes = Some(storage.max_file_bytes());
         if let Some(stopwatch) = &mut self.stopwatch {
-            stopwatch.skip();
+            stopwatch.leave_out(pause);
         }
     }
 
@@ -231,10 +234,11 @@ impl Guest {
             session.tunnel.close();
             session.logs.send_everything(&self.stream);
         }
+        let is_full = self.working_copy_is_full();
         let vitals = Vitals {
             peak_memory_bytes: observe::peak_memory_bytes(),
             memory_limit_sufficed: observe::memory_limit_sufficed(),
-            working_copy_is_full: self.working_copy_is_full(),
+            working_copy_is_full: *self.agent_left_disk_full.get_or_insert(is_full),
             scratch_is_full: self.scratch_is_full(),
         };
         self.limit_storage(self.storage.as_ref().map(Storage::limit));

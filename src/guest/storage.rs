@@ -5,7 +5,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use pier_bridge::frames::FromGuest;
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, openat, statat, statvfs};
@@ -54,8 +54,8 @@ impl Storage {
         self.used_at_most > self.measure_above || (self.is_full && may_have_shrunk)
     }
 
-    /// Kills every process if the sandbox is over its limit and has grown.
-    pub fn enforce(&mut self, stream: &Stream) {
+    /// Kills every process if the sandbox is over its limit and has grown. Returns for how long they were paused.
+    pub fn enforce(&mut self, stream: &Stream) -> Duration {
         // Most walks are a neighbour's doing, so the sandbox is paused only if the disk is filling fast meanwhile.
         let pause_below = self.last_free.saturating_sub(self.margin());
         let mut pause = None;
@@ -63,7 +63,7 @@ impl Storage {
             + changed_bytes(self.since, || {
                 stream.send(&FromGuest::Alive);
                 if pause.is_none() && free_bytes() < pause_below {
-                    pause = Some(Pause::begin());
+                    pause = Some((Instant::now(), Pause::begin()));
                 }
             });
         let was_full = std::mem::replace(&mut self.is_full, used >= self.limit);
@@ -72,6 +72,7 @@ impl Storage {
         }
         self.used_at_most = used;
         self.measure_above = self.limit.max(used + self.margin());
+        pause.map_or(Duration::ZERO, |(since, _)| since.elapsed())
     }
 
     /// It keeps a sandbox that is nearly full from walking for each of its neighbours' writes.

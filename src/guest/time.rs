@@ -67,15 +67,15 @@ impl Stopwatch {
         }
     }
 
-    /// The time since the last step was the guest's own.
-    pub fn skip(&mut self) {
-        self.sampled_at = Instant::now();
-        self.cpu_used = observe::cpu_used();
+    /// The guest had paused the program for this much of the time since the last step.
+    pub fn leave_out(&mut self, pause: Duration) {
+        self.sampled_at += pause;
     }
 
     fn step(&mut self, wanted: f64, stream: &Stream) {
         let (started, used_before) = (self.sampled_at, self.cpu_used);
-        self.skip();
+        self.sampled_at = Instant::now();
+        self.cpu_used = observe::cpu_used();
         let wall = self.sampled_at - started;
         let fair = match self.cpu_used.zip(used_before) {
             Some((used, used_before)) => self.meter.step(wall, used.saturating_sub(used_before), wanted),

@@ -1,4 +1,6 @@
 //! The one function that decides whose doing a trial's end was.
+//!
+//! After it, only the size of a candidate's artifacts can still fail it, which `evidence::assemble` finds out.
 
 use crate::contract::CandidateCause::{
     AggregateArtifactLimit, MemoryLimit, NonzeroExit, OversizedArtifact, StorageExhausted,
@@ -44,6 +46,7 @@ impl Aftermath {
 #[derive(Clone, Copy)]
 pub struct Terms {
     agent: Agent,
+    /// False under Assay's strict rules; see `Rules`.
     forgives: bool,
     in_place: bool,
     memory_mb: u32,
@@ -80,8 +83,10 @@ pub fn decide(run: &AgentRun, aftermath: &Aftermath, terms: &Terms) -> Result<()
     if let Err(Stop::Ours(_)) = verdict {
         return verdict;
     }
-    // A result is scored only if all that it rests on behaved.
-    if let Removal::Unconfirmed(why) = &aftermath.removal {
+    // Assay wants a confirmed removal. Anyone else keeps the verdict, which a model could void by leaving many files.
+    if let Removal::Unconfirmed(why) = &aftermath.removal
+        && !terms.forgives
+    {
         return Err(Fault::SandboxFailure.because(format!("the sandbox's removal is not confirmed: {why}")));
     }
     if let FinalState::Read { vitals, .. } = &run.final_state {
@@ -120,7 +125,10 @@ fn judge_submission(run: &AgentRun, aftermath: &Aftermath, terms: &Terms) -> Res
         let is_about_size =
             matches!(offence, Stop::Model(ModelFailure::Offence(OversizedArtifact | AggregateArtifactLimit, _)));
         // A full disk outranks the size of what filled it.
-        return Err(full_disk.filter(|_| is_about_size && vitals.working_copy_is_full).unwrap_or(offence.clone()));
+        return match full_disk {
+            Some(full_disk) if is_about_size && vitals.working_copy_is_full => Err(full_disk),
+            _ => Err(offence.clone()),
+        };
     }
     if run.has_untold_oom_kill {
         return Err(oom_kill());
@@ -222,6 +230,7 @@ mod tests {
             (&[TOLD_OOM], "candidate"),
             (&[DISK_FULL], "candidate"),
             (&[REMOVAL_NOT_AWAITED], "candidate"),
+            (&[NOT_REMOVED], "candidate"),
             (&[INSTALLED, NO_CALL], "candidate"),
             (&[STRICT, DISK_FULL], "scored storage_exhausted"),
             (&[STRICT, SCRATCH_FULL], "scored storage_exhausted"),
@@ -248,8 +257,8 @@ mod tests {
             (&[CANCELLED], "unscored cancelled"),
             (&[TOLD_OOM, LOW_PEAK], "unscored sandbox_failure"),
             (&[TOLD_OOM, LIMIT_SUFFICED], "unscored sandbox_failure"),
-            (&[NOT_REMOVED], "unscored sandbox_failure"),
-            (&[GIVES_UP, NOT_REMOVED], "unscored sandbox_failure"),
+            (&[STRICT, NOT_REMOVED], "unscored sandbox_failure"),
+            (&[STRICT, GIVES_UP, NOT_REMOVED], "unscored sandbox_failure"),
             (&[PROVIDER_FAILS, NOT_REMOVED], "unscored provider_error"),
             (&[BAD_VERIFIER], "unscored verifier_failure"),
             (&[GIVES_UP, BAD_VERIFIER], "unscored verifier_failure"),

@@ -235,3 +235,14 @@ fn an_oom_kill_below_the_trials_own_limit_is_not_the_models_failure() {
     go.send(()).unwrap();
     assert!(bridge.finish().lines[0].ends("sandbox_failure").detail().contains("short of memory"));
 }
+
+#[test]
+fn a_full_disk_stops_no_clock_and_is_named_as_an_agents_end() {
+    let image = need!(docker::task());
+    let fill = "for i in $(seq 99); do head -c 9M /dev/zero > /fill$i; done";
+    let mock = Mock::scripted([("forks", vec![run(fill), run("while :; do (true &); sleep 0.01; done")])]);
+    let forks = Request::repository("forks").in_place(image).set("limits.timeout_s", 5);
+    let results = Bridge::new(&mock).run(&[forks, Request::command("agent", fill).in_place(image)]).by_subject();
+    results["forks"].ends("agent_deadline");
+    results["agent"].ends("storage_exhausted");
+}
