@@ -170,3 +170,24 @@ async fn stuck(backlog: &Mutex<Backlog>, shutdown: &CancellationToken) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_that_wait_for_an_overtaken_trial_never_hold_it_back() {
+        for (trials_overtake, due_results, lags) in [(false, 0, true), (true, 0, false), (true, 1, true)] {
+            let backlog = Backlog {
+                order: Order::new(true),
+                trials_overtake,
+                due_results,
+                fresh_bytes: MAX_FRESH_BYTES + 1,
+                writing: None,
+                lagging: watch::Sender::new(false),
+            };
+            backlog.announce();
+            assert_eq!(*backlog.lagging.borrow(), lags, "{trials_overtake}, {due_results}");
+        }
+    }
+}

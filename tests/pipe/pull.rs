@@ -228,12 +228,12 @@ fn a_moved_tag_never_mixes_two_images() {
     assert_eq!(image_id(finished.lines[0].ends("candidate")), first);
     assert!(finished.stderr.contains("has moved"), "{}", finished.stderr);
 
-    // Without its record, the directory needs a pull to know its cell, which still does not run again.
+    // With its record torn, the directory needs a pull to know its cell, which still does not run again.
     let pins = std::fs::read(output.path().join("images.jsonl")).unwrap();
-    std::fs::remove_file(output.path().join("images.jsonl")).unwrap();
+    std::fs::write(output.path().join("images.jsonl"), &pins[..9]).unwrap();
     registry.publish("a", "1");
     study().one(&on(&registry, "a", "a")).ends("candidate");
-    assert_eq!(std::fs::read(output.path().join("images.jsonl")).unwrap(), pins);
+    assert_eq!(std::fs::read(output.path().join("images.jsonl")).unwrap(), [&pins[..9], b"\n", &pins].concat());
 
     registry.forget_earlier_versions("a");
     registry.publish("a", "2");
@@ -268,5 +268,27 @@ fn a_separate_verifiers_image_is_pulled_before_any_call_and_configuration_agrees
 
     let configuration = registry.bridge(&mock).args(["configuration"]).one(&requests[0]);
     assert_eq!(configuration.0, results["good"].json("configuration.json"));
+    registry.assert_nothing_is_left();
+}
+
+#[test]
+fn identity_and_exec_pull_too_and_a_bound_request_is_held_to_its_image() {
+    let (registry, mock) = (need!(Registry::start()), mock());
+    let id = registry.publish("a", "1");
+    let bridge = || registry.bridge(&mock).image(&registry.name("a"));
+    assert_eq!(bridge().args(["identity"]).feed("").lines[0]["bridge_image_digest"], id);
+    registry.assert_nothing_is_left();
+
+    let requests = [Request::new("same").bound(&id), Request::new("other").bound(&request::reference(""))];
+    let results = bridge().run(&requests).by_subject();
+    results["same"].ends("candidate");
+    assert!(results["other"].ends("container_start").detail().contains("image_digest"));
+    assert_eq!(mock.count(), 1);
+
+    let exec = bridge();
+    let (file, routes) = (registry.directory.path().join("request"), exec.routes_file().to_owned());
+    std::fs::write(&file, exec.line(&Request::new("session"))).unwrap();
+    let session = exec.path("--routes", routes).path("exec", file).args(["--", "true"]).feed("");
+    assert_eq!(image_id(&session.lines[0]), id);
     registry.assert_nothing_is_left();
 }

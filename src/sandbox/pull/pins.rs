@@ -39,7 +39,12 @@ impl Pins {
             Some(Ok(bytes)) => bytes,
             _ => Vec::new(),
         };
-        // A crash can tear a line, which only costs a pull.
+        // A crash can tear a line before any trial has relied on it. The next one must not run into it.
+        if let Some(file) = &file
+            && bytes.last().is_some_and(|byte| *byte != b'\n')
+        {
+            File::options().append(true).open(file)?.write_all(b"\n")?;
+        }
         let pins = bytes.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice::<Pin>(line).ok());
         Ok(Self { by_name: Mutex::new(pins.map(|pin| (pin.name.clone(), pin)).collect()), file })
     }
