@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
@@ -79,6 +79,15 @@ enum State {
     Booked,
 }
 
+impl Entry {
+    fn parse(line: &[u8]) -> Result<Self> {
+        let entry: Self = serde_json::from_slice(line)?;
+        ensure!(entry.call <= u32::MAX.into(), "`call` is too large");
+        ensure!((Decimal::ZERO..=u32::MAX.into()).contains(&entry.usd), "`usd` is no cost");
+        Ok(entry)
+    }
+}
+
 impl Totals {
     /// Reads the ledger of an output directory, which a bridge may be writing to.
     pub fn read(output_dir: &Path) -> Result<Self> {
@@ -113,7 +122,7 @@ impl Totals {
                 continue;
             }
             let damaged = || format!("line {number} is damaged; mend it, or delete it to forget its charge");
-            totals.add(serde_json::from_slice(&line).with_context(damaged)?);
+            totals.add(Entry::parse(&line).with_context(damaged)?);
         }
         Ok((totals, whole_bytes))
     }

@@ -106,8 +106,8 @@ fn changed_bytes(since: Duration, mut now_and_then: impl FnMut()) -> u64 {
         let Ok(stat) = statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
         let is_directory = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
         if Duration::new(stat.st_ctime as u64, stat.st_ctime_nsec as u32) >= since {
-            let names = if is_directory { 1 } else { stat.st_nlink.max(1) as u64 };
-            bytes += (stat.st_blocks as u64 * 512 / names).max(MIN_ENTRY_BYTES);
+            let names = if is_directory { 1 } else { stat.st_nlink.max(1) };
+            bytes += ((stat.st_blocks as f64 * 512.0 / names as f64) as u64).max(MIN_ENTRY_BYTES);
         }
         if is_directory && let Ok(child) = openat(parent, name, flags, Mode::empty()).and_then(Dir::new) {
             open.push(child);

@@ -60,7 +60,8 @@ mod tests {
     #[test]
     fn only_time_with_the_promised_cpu_is_fair() {
         // The quota, then for each 100 ms in turn the CPUs wanted and the ms of CPU received, then the fair ms of 10 s.
-        let cases: [(&str, f64, &[(f64, u64)], u64); 7] = [
+        type Samples = &'static [(f64, u64)];
+        let cases: [(&str, f64, Samples, u64); 7] = [
             ("a busy loop on a quiet machine", 1.0, &[(1.0, 100)], 10_000),
             ("a busy loop with a quarter of its CPU", 1.0, &[(1.0, 25)], 2_500),
             ("a sleeper", 1.0, &[(0.0, 0)], 10_000),

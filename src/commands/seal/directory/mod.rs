@@ -228,7 +228,9 @@ fn is_own_output(path: &Path, kind: FileType) -> bool {
     let mut head = Vec::new();
     let _ = open(path).and_then(|file| file.take(400).read_to_end(&mut head));
     let head = String::from_utf8_lossy(&head);
-    (head.starts_with(r#"{"cell_id":"#) && head.contains(r#","outcome":{"kind":"#))
+    // The shell makes the file of `seal . | pier-bridge > result.jsonl` before there is a result.
+    (head.is_empty() && path.extension().is_some_and(|extension| extension == "jsonl"))
+        || (head.starts_with(r#"{"cell_id":"#) && head.contains(r#","outcome":{"kind":"#))
         || head.starts_with(&format!(r#"{{"schema_version":"{SCHEMA_VERSION}","#))
         || fs::read_link("/proc/self/fd/1").is_ok_and(|stdout| stdout == path)
 }
