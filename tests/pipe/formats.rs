@@ -68,3 +68,37 @@ fn the_first_releases_recordings_keep_their_rules() {
         assert_eq!(replay.feed(request).endings(), [ending]);
     }
 }
+
+#[test]
+fn what_the_second_release_stored_still_resumes_continues_and_replays() {
+    need!(docker::engine());
+    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats").as_ref());
+    let copy = tempfile::tempdir().unwrap();
+    write_files(copy.path(), &stored);
+    docker::try_docker(&["load"], &stored["1/repository/image.tar"]).unwrap();
+    let run = |option, path| {
+        let bridge = Bridge::offline().path("--routes", copy.path().join("2/routes.toml"));
+        let bridge = bridge.env("OPENROUTER_API_KEY", KEY).image("pier-test-format:1");
+        bridge.path(option, copy.path().join(path)).feed(stored["2/requests.jsonl"].clone()).by_subject()
+    };
+    let line_of = |subject: &str| &stored[&format!("2/out/{subject}-a-w0/trial-result.json")][..];
+    let recorded = |subject: &str| Line(serde_json::from_slice(line_of(subject)).unwrap());
+
+    // Nothing listens on the route's port, so every edit comes from a journal.
+    let resumed = run("--output-dir", "2/out");
+    for subject in ["edit", "inplace"] {
+        assert_eq!(resumed[subject].ends("candidate").0, recorded(subject).0);
+    }
+    for (subject, ending) in [("halfway", "transport_failure"), ("graded", "verifier_failure")] {
+        assert_eq!(resumed[subject].ends(ending).json("result.json")["continued"], true);
+        assert!(resumed[subject].artifact("stopped/candidate.patch").contains("+new\n"));
+    }
+    let cell = "2/out/graded-a-w0/cell.json";
+    assert_eq!(std::fs::read(copy.path().join(cell)).unwrap(), stored[cell], "the verifier's fingerprint has changed");
+
+    write_files(copy.path(), [("recording", ["edit", "inplace", "halfway", "graded"].map(line_of).concat())]);
+    for (subject, line) in run("--replay", "recording") {
+        let recorded = recorded(&subject);
+        assert_eq!(line.ends(recorded.ending())["outcome"]["patch_ref"], recorded["outcome"]["patch_ref"]);
+    }
+}
