@@ -12,7 +12,7 @@ from support import DEMO, ROOMY_LIMITS, ROOT, assert_demo_runs, from_lines, need
 ISOLATED = ["docker", "run", "--rm", "--network", "none"]
 BUGGY = {"workspace/add.py": "def add(a, b):\n    return a - b\n"}
 FIX = "sed -i 's/a - b/a + b/' add.py"
-CHECK = "python -c 'from add import add; print(\"sum:\", add(2, 3))'"
+CHECK = "python3 -c 'from add import add; print(\"sum:\", add(2, 3))'"
 
 
 def with_engine_socket():

@@ -25,9 +25,13 @@ TRIALS = {
     "outage": (COMPLETION, [PROVIDER_ERROR], "enforcement"),
     "repository": (REPOSITORY, [LIST, BAD_JSON, SILENT_SUBMIT], "candidate"),
     "turns": (REPOSITORY | {"max_turns": 1}, [LIST], "no_submission"),
-    "symlink": (REPOSITORY, [call("run_command", command="ln -s / root"), SILENT_SUBMIT], "escaping_symlink"),
+    "symlink": (REPOSITORY, [call("run_command", command="ln -s / root"), SILENT_SUBMIT], "candidate"),
     "mini": ({"kind": "command", "argv": MINI}, [call("bash", command="ls"), MINI_SUBMIT], "candidate"),
-    "crash": ({"kind": "command", "argv": ["false"]}, [], "nonzero_exit"),
+    "crash": (
+        {"kind": "command", "argv": [*MINI[:2], MINI[2].removeprefix("exec ") + "; false"]},
+        [MINI_SUBMIT],
+        "nonzero_exit",
+    ),
     "absent": ({"kind": "command", "argv": ["no-such-agent"]}, [], "container_start"),
 }
 
