@@ -237,7 +237,6 @@ impl Guest {
         let is_full = self.working_copy_is_full();
         let vitals = Vitals {
             peak_memory_bytes: observe::peak_memory_bytes(),
-            memory_limit_sufficed: observe::memory_limit_sufficed(),
             working_copy_is_full: *self.agent_left_disk_full.get_or_insert(is_full),
             scratch_is_full: self.scratch_is_full(),
         };

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::stdio::{stdin, stdout};
 
 use crate::observe;
+use pier_bridge::frames::OomKills;
 
 const FIRST_LEASE: Duration = Duration::from_secs(120);
 /// How far a deadline can be overrun before the bridge learns of it.
@@ -53,7 +54,7 @@ impl Stream {
     pub fn answer<Q: Question>(&self, id: u32, answer: io::Result<Q::Answer>) {
         let encoded = answer.and_then(|answer| postcard::to_stdvec(&answer).map_err(io::Error::other));
         let answer = encoded.map(Into::into).map_err(|error| error.to_string());
-        self.send(&FromGuest::Answer { id, oom_kills: observe::oom_kills(), time: self.unreported.take(), answer });
+        self.send(&FromGuest::Answer { id, oom_kills: oom_kills(), time: self.unreported.take(), answer });
     }
 
     pub fn note_time(&self, worked: Duration, starved: Duration) {
@@ -93,4 +94,16 @@ pub fn poll_until(sources: &mut [PollFd], wake: Instant) {
     let timeout = wake.saturating_duration_since(Instant::now()).min(Duration::from_secs(60));
     // An interrupted wait only makes the caller look early.
     let _ = poll(sources, Timespec::try_from(timeout).ok().as_ref());
+}
+
+fn oom_kills() -> OomKills {
+    let count = observe::oom_kills();
+    if count == 0 {
+        return OomKills::default();
+    }
+    OomKills {
+        count,
+        peak_memory_bytes: observe::peak_memory_bytes(),
+        limit_sufficed: observe::memory_limit_sufficed(),
+    }
 }

@@ -17,7 +17,7 @@ use super::observed;
 use super::plan::Plan;
 use super::uploads::QueuedPackage;
 use crate::clock::Clock;
-use crate::contract::{Effective, OurFailure};
+use crate::contract::{Effective, MIB, OurFailure};
 use crate::frames::{Ask, Observed, Question, ToGuest};
 
 /// A trial's share of whatever bounds the number of sandboxes. It is held while any container of the trial may exist.
@@ -108,7 +108,12 @@ impl Sandbox {
 
     /// The inner error is the guest's reason for refusing.
     pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
-        let answer = self.link.ask(question).await;
+        let mut answer = self.link.ask(question).await;
+        // Withheld, so that neither the model nor the journal learns of a kill that was not the trial's doing.
+        if self.link.inbox().oom_kills.were_the_machines(u64::from(self.plan.limits.memory_mb) * MIB) {
+            let why = "the kernel killed a process below limits.memory_mb; the engine's machine is short of memory";
+            answer = Err(Loss::Broken(why.into()));
+        }
         match &self.plan.memory_alarm {
             Some(alarm) => alarm.screen(answer, self.oom_kills()),
             None => answer,
@@ -130,7 +135,7 @@ impl Sandbox {
 
     /// The kernel's count as of the guest's last answer.
     pub fn oom_kills(&self) -> u64 {
-        self.link.inbox().oom_kills
+        self.link.inbox().oom_kills.count
     }
 
     /// The connections that the agent makes to the relay's port. Each may send `max_bytes`.

@@ -17,7 +17,7 @@ use super::loss::Loss;
 use super::tunnel::Tunnel;
 use crate::clock::Clock;
 use crate::contract::Limits;
-use crate::frames::{Ask, Decoder, FromGuest, Question, TimeReport, ToGuest, encode};
+use crate::frames::{Ask, Decoder, FromGuest, OomKills, Question, TimeReport, ToGuest, encode};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -37,7 +37,7 @@ pub struct Inbox {
     last_id: u32,
     /// Only the latest question is still of interest: a deadline abandons the one before.
     asker: Option<oneshot::Sender<Answer>>,
-    pub oom_kills: u64,
+    pub oom_kills: OomKills,
     pub logs: Logs,
     pub tunnel: Tunnel,
     pub screen: Option<mpsc::Sender<Bytes>>,
@@ -52,7 +52,14 @@ impl Link {
     pub fn new(clock: Arc<Clock>) -> (Arc<Self>, Outbox) {
         let (outbox, receiver) = mpsc::channel(16);
         let tunnel = Tunnel::new(outbox.clone(), clock.clone());
-        let inbox = Inbox { last_id: 0, asker: None, oom_kills: 0, logs: Logs::default(), tunnel, screen: None };
+        let inbox = Inbox {
+            last_id: 0,
+            asker: None,
+            oom_kills: OomKills::default(),
+            logs: Logs::default(),
+            tunnel,
+            screen: None,
+        };
         (
             Arc::new(Self { clock, outbox, inbox: Mutex::new(inbox), loss: SetOnce::new(), silent_beats: 0.into() }),
             receiver,

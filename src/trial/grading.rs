@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::reward;
 use super::runtime::Runtime;
-use super::verdict::{FinalState, check_machine_had_memory};
+use super::verdict::FinalState;
 use crate::contract::{ArtifactPath, Fault, OurFailure, SafePath, SeparateVerifier, Verifier};
 use crate::evidence::{Files, Rewards};
 use crate::frames::{
@@ -126,14 +126,12 @@ impl Grader<'_> {
             ..Run::new(Program::Script(script), Duration::from_secs_f64(*timeout_s), KEPT_OUTPUT_BYTES)
         };
         let ran = sandbox.ask(run).await?.map_err(could_not("start"))?;
-        let vitals = sandbox.demand(Halt).await?;
+        sandbox.demand(Halt).await?;
         for (path, content) in sandbox.demand(ReadVerifierLogs).await? {
             add_file(files, &path, content.into());
         }
         add_file(files, "output.txt", excerpt_to_bytes(&ran.output));
 
-        check_machine_had_memory(sandbox.oom_kills(), &vitals, sandbox.plan.limits.memory_mb)
-            .map_err(NoReward::Ours)?;
         if ran.exit.is_none() {
             return Err(NoReward::Unexplained(format!("did not end within {timeout_s} s")));
         }

@@ -47,6 +47,8 @@ pub struct Work {
     pub notes: Notes,
     pub session: Session,
     pub logs: Logs,
+    /// During the agent's work.
+    pub oom_kills: u64,
     /// `None` if the working copy could not be read.
     pub capture: Option<Capture>,
     /// `None` if the trial has no verifier, or had failed for a reason of ours by then.
@@ -104,10 +106,11 @@ impl<'a> Pipeline<'a> {
         let ((final_state, capture), capture_time) = timed(self.capture(&actor)).await;
         let run = self.describe_run(ending, &notes, final_state);
         let logs = self.sandbox.take_logs();
+        let oom_kills = self.sandbox.oom_kills();
         let (grading, verify_time) = timed(self.grade(&run)).await;
 
         let timings = Timings::new(ready.took, agent_time, capture_time, grading.is_some().then_some(verify_time));
-        Ok((Work { run, notes, session, logs, capture, grading, timings }, job))
+        Ok((Work { run, notes, session, logs, oom_kills, capture, grading, timings }, job))
     }
 
     /// The sandbox is made ready while the trial still waits for one of the `--jobs`.
@@ -213,12 +216,10 @@ impl<'a> Pipeline<'a> {
     }
 
     fn describe_run(&self, ending: Result<(), Stop>, notes: &Notes, final_state: FinalState) -> AgentRun {
-        let oom_kills = self.sandbox.oom_kills();
         AgentRun {
             ending,
             final_state,
-            oom_kills,
-            has_untold_oom_kill: oom_kills > notes.oom_kills_known,
+            has_untold_oom_kill: self.sandbox.oom_kills() > notes.oom_kills_known,
             asked_the_model: self.model.record.trajectory().usage().is_some(),
         }
     }

@@ -41,9 +41,9 @@ fn blank(trial: &Trial, stop: Option<Stop>) -> Report {
 }
 
 fn add_work(report: &mut Report, trial: &Trial, work: Work) {
-    let Work { run, notes, session, logs, capture, grading, timings } = work;
+    let Work { run, notes, session, logs, oom_kills, capture, grading, timings } = work;
     report.trajectory.timed_out = run.ending == Err(ModelFailure::Deadline.into());
-    report.facts.oom_kills = run.oom_kills;
+    report.facts.oom_kills = oom_kills;
     report.facts.agent_exit_status = notes.exit_status;
     // A replayed result is the same every time.
     if !report.facts.replayed {

@@ -5,7 +5,7 @@
 use crate::contract::CandidateCause::{
     AggregateArtifactLimit, MemoryLimit, NonzeroExit, OversizedArtifact, StorageExhausted,
 };
-use crate::contract::{AgentKind, Fault, MIB, ModelFailure, OurFailure, Request, Stop};
+use crate::contract::{AgentKind, Fault, ModelFailure, OurFailure, Request, Stop};
 use crate::frames::Vitals;
 use crate::sandbox::{Loss, Removal};
 
@@ -13,7 +13,6 @@ pub struct AgentRun {
     /// `Ok` if the agent submitted.
     pub ending: Result<(), Stop>,
     pub final_state: FinalState,
-    pub oom_kills: u64,
     /// The kernel killed a process for memory, and the agent had no chance to deal with that.
     pub has_untold_oom_kill: bool,
     pub asked_the_model: bool,
@@ -49,7 +48,6 @@ pub struct Terms {
     /// False under Assay's strict rules; see `Rules`.
     forgives: bool,
     in_place: bool,
-    memory_mb: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,7 +67,7 @@ impl Terms {
             _ => Agent::Other,
         };
         let in_place = request.environment.in_place();
-        Self { agent, forgives: request.rules.forgives, in_place, memory_mb: request.limits.memory_mb }
+        Self { agent, forgives: request.rules.forgives, in_place }
     }
 }
 
@@ -89,24 +87,10 @@ pub fn decide(run: &AgentRun, aftermath: &Aftermath, terms: &Terms) -> Result<()
     {
         return Err(Fault::SandboxFailure.because(format!("the sandbox's removal is not confirmed: {why}")));
     }
-    if let FinalState::Read { vitals, .. } = &run.final_state {
-        check_machine_had_memory(run.oom_kills, vitals, terms.memory_mb)?;
-    }
     if let Some(failure) = &aftermath.grading_failure {
         return Err(failure.clone().into());
     }
     verdict
-}
-
-/// The kernel's count also rises when the whole machine runs out of memory, and agents are its first choice then.
-pub fn check_machine_had_memory(oom_kills: u64, vitals: &Vitals, memory_mb: u32) -> Result<(), OurFailure> {
-    let near_the_limit = u64::from(memory_mb) * MIB / 10 * 9;
-    let was_below = vitals.memory_limit_sufficed || vitals.peak_memory_bytes.is_some_and(|peak| peak < near_the_limit);
-    if oom_kills > 0 && was_below {
-        let why = "the kernel killed a process below limits.memory_mb; the engine's machine is short of memory";
-        return Err(OurFailure::Fault(Fault::SandboxFailure, why.into()));
-    }
-    Ok(())
 }
 
 /// In the order tree, scope, memory, storage.
@@ -205,10 +189,7 @@ mod tests {
     const OVERSIZED: Change = |case| offend(case, OversizedArtifact.because(""));
     const DISK_FULL: Change = |case| vitals(case).working_copy_is_full = true;
     const SCRATCH_FULL: Change = |case| vitals(case).scratch_is_full = true;
-    const TOLD_OOM: Change = |case| case.run.oom_kills = 1;
-    const UNTOLD_OOM: Change = |case| (case.run.oom_kills, case.run.has_untold_oom_kill) = (1, true);
-    const LOW_PEAK: Change = |case| vitals(case).peak_memory_bytes = Some(10 * MIB);
-    const LIMIT_SUFFICED: Change = |case| vitals(case).memory_limit_sufficed = true;
+    const UNTOLD_OOM: Change = |case| case.run.has_untold_oom_kill = true;
     const SANDBOX_OOM: Change = |case| case.run.final_state = FinalState::Lost(Loss::OutOfMemory);
     const SANDBOX_BROKE: Change = |case| case.run.final_state = FinalState::Lost(Loss::Broken(String::new()));
     const CANCELLED: Change = |case| case.run.final_state = FinalState::Cancelled;
@@ -227,7 +208,6 @@ mod tests {
     fn each_course_has_its_verdict() {
         let table: &[(&[Change], &str)] = &[
             (&[], "candidate"),
-            (&[TOLD_OOM], "candidate"),
             (&[DISK_FULL], "candidate"),
             (&[REMOVAL_NOT_AWAITED], "candidate"),
             (&[NOT_REMOVED], "candidate"),
@@ -255,8 +235,6 @@ mod tests {
             (&[LATE_FAULT], "unscored transport_failure"),
             (&[SANDBOX_BROKE], "unscored sandbox_failure"),
             (&[CANCELLED], "unscored cancelled"),
-            (&[TOLD_OOM, LOW_PEAK], "unscored sandbox_failure"),
-            (&[TOLD_OOM, LIMIT_SUFFICED], "unscored sandbox_failure"),
             (&[STRICT, NOT_REMOVED], "unscored sandbox_failure"),
             (&[STRICT, GIVES_UP, NOT_REMOVED], "unscored sandbox_failure"),
             (&[PROVIDER_FAILS, NOT_REMOVED], "unscored provider_error"),
@@ -266,15 +244,9 @@ mod tests {
         for (row, (changes, expected)) in table.iter().enumerate() {
             let final_state = FinalState::Read { vitals: Vitals::default(), offence: None };
             let mut case = Case {
-                run: AgentRun {
-                    ending: Ok(()),
-                    final_state,
-                    oom_kills: 0,
-                    has_untold_oom_kill: false,
-                    asked_the_model: true,
-                },
+                run: AgentRun { ending: Ok(()), final_state, has_untold_oom_kill: false, asked_the_model: true },
                 aftermath: Aftermath::UNEVENTFUL,
-                terms: Terms { agent: Agent::Other, forgives: true, in_place: false, memory_mb: 100 },
+                terms: Terms { agent: Agent::Other, forgives: true, in_place: false },
             };
             for change in *changes {
                 change(&mut case);

@@ -234,6 +234,7 @@ fn an_oom_kill_below_the_trials_own_limit_is_not_the_models_failure() {
     docker::docker(&["update", "--memory", "32m", "--memory-swap", "32m", &bridge.containers()[0]]);
     go.send(()).unwrap();
     assert!(bridge.finish().lines[0].ends("sandbox_failure").detail().contains("short of memory"));
+    assert_eq!(mock.count(), 1, "the model was told of the kill");
 }
 
 #[test]

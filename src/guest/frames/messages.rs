@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::files::FileQuestion;
 use super::grading::GradingQuestion;
 use super::processes::{ProcessQuestion, TerminalSize};
+use super::system::OomKills;
 use super::system::SystemQuestion;
 use super::time::TimeReport;
 use super::tree::TreeQuestion;
@@ -44,7 +45,7 @@ pub enum FromGuest {
     /// The encoded answer to an `Ask`, or why it was refused.
     Answer {
         id: u32,
-        oom_kills: u64,
+        oom_kills: OomKills,
         time: TimeReport,
         answer: Result<Bytes, String>,
     },

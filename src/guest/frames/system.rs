@@ -65,11 +65,25 @@ pub struct Observed {
     pub has_bashrc: bool,
 }
 
+/// The kernel's count also rises when the whole machine runs out of memory, and agents are its first choice then.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct OomKills {
+    pub count: u64,
+    pub peak_memory_bytes: Option<u64>,
+    /// The kernel says that the sandbox's own limit never ran out.
+    pub limit_sufficed: bool,
+}
+
+impl OomKills {
+    pub fn were_the_machines(&self, limit_bytes: u64) -> bool {
+        let stayed_below = self.peak_memory_bytes.is_some_and(|peak| peak < limit_bytes / 10 * 9);
+        self.count > 0 && (self.limit_sufficed || stayed_below)
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Vitals {
     pub peak_memory_bytes: Option<u64>,
-    /// The kernel says that the sandbox's own limit never ran out.
-    pub memory_limit_sufficed: bool,
     /// The working copy's place has under 1 MiB free or, in place, is over its limit.
     pub working_copy_is_full: bool,
     pub scratch_is_full: bool,
