@@ -33,7 +33,7 @@ fn every_cell_ends_once_and_the_bill_is_covered() {
     let mock = Mock::new(move |call| {
         let mut random = fastrand::Rng::with_seed(index_of(call) * 1000 + call.turn as u64);
         let fault = random.u8(..40);
-        *bill.lock().unwrap() += usize::from(fault != 0);
+        *bill.lock().unwrap() += usize::from(fault > 1);
         let next = if call.body["messages"][2].is_null() { run("echo two >> a.txt") } else { submit() };
         match fault {
             0 => Reply::error("429 Too Many Requests", "slow down"),
@@ -46,7 +46,7 @@ fn every_cell_ends_once_and_the_bill_is_covered() {
         }
     });
     let request = |index| {
-        Request::repository(&format!("t{index}")).set("agent.request_timeout_s", 3).set("agent.max_output_tokens", 100)
+        Request::repository(&format!("t{index}")).set("agent.request_timeout_s", 3).set("agent.max_output_tokens", 400)
     };
     let out = tempfile::tempdir().unwrap();
     let mut random = fastrand::Rng::with_seed(1);
