@@ -28,7 +28,10 @@ def clone(tmp_path_factory):
 def outside_the_checkout(engine, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The three builds share their dependencies.
-    monkeypatch.setenv("CARGO_TARGET_DIR", os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target")))
+    monkeypatch.setenv("CARGO_TARGET_DIR", str(ROOT / "target/install"))
+    # Optimizing would take minutes for each, and the locked image's build already does that.
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_LTO", "off")
 
 
 def pip_install_and_run_demo(requirement, venv):
