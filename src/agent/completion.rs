@@ -30,15 +30,15 @@ pub async fn run(actor: &Actor<'_>, system_prompt: Option<&str>, notes: &mut Not
     let messages = messages(request, system_prompt);
     let encoded = messages.each_ref().map(|message| model.encode(message));
     for message in messages {
-        model.record.message(message, None);
+        model.record().message(message, None);
     }
-    let turn = turn::ask(model, &prompt(request, &model.route, &encoded, &tools()), request.rules).await?;
+    let turn = turn::ask(model, &prompt(request, model.route(), &encoded, &tools()), request.rules).await?;
     let source = source_in(&turn.message)?;
     if source.is_empty() && !request.rules.accepts_empty_answer {
         return Err(GaveUp::InvalidToolCall.into());
     }
     // The answer is an artifact of its own.
-    model.record.event(Event::SUBMITTED, json!({}));
+    model.record().event(Event::SUBMITTED, json!({}));
     if !source.is_empty() {
         let stored = sandbox.ask(StoreAnswer(source.clone())).await?;
         stored.map_err(|why| StorageExhausted.because(format!("the output does not fit /submission: {why}")))?;

@@ -48,7 +48,7 @@ pub fn pinned_bytes(opening: &[Message], options: &RepositoryOptions, route: &Ro
 
 impl<'a> Conversation<'a> {
     pub fn new(opening: Vec<Message>, options: &RepositoryOptions, drops_in_bulk: bool, model: &'a Model) -> Self {
-        let mut reserved = pinned_bytes(&opening, options, &model.route);
+        let mut reserved = pinned_bytes(&opening, options, model.route());
         if drops_in_bulk {
             reserved += model.encode(&Message::user(prompt::dropped_turns(usize::MAX))).size();
         }
@@ -90,7 +90,7 @@ impl<'a> Conversation<'a> {
             rendered = render(largest_below(self.max_reply_bytes, |limit| fits(&render(limit))));
         }
         for (call, (reply, encoded)) in said.tool_calls.iter().zip(rendered) {
-            self.model.record.tool_reply(&call.id, reply);
+            self.model.record().tool_reply(&call.id, reply);
             messages.push(encoded);
         }
         self.add_turn(messages)
@@ -122,7 +122,7 @@ impl<'a> Conversation<'a> {
 
     fn say(&self, message: Message) -> Encoded {
         let encoded = self.model.encode(&message);
-        self.model.record.message(message, None);
+        self.model.record().message(message, None);
         encoded
     }
 
@@ -168,7 +168,7 @@ impl<'a> Conversation<'a> {
                 }
             }
         }
-        self.model.record.event("turns_dropped", count.into());
+        self.model.record().event("turns_dropped", count.into());
         if self.drops_in_bulk {
             self.notice = Some(self.say(Message::user(prompt::dropped_turns(self.dropped))));
         }

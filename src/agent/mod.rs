@@ -46,8 +46,8 @@ impl Actor<'_> {
             AgentKind::Nop => Ok(()),
         };
         match acted {
-            Ok(()) => self.model.record.agent_ended(AgentEnding::Submitted),
-            Err(Stop::Model(_)) => self.model.record.agent_ended(AgentEnding::Failed),
+            Ok(()) => self.model.record().agent_ended(AgentEnding::Submitted),
+            Err(Stop::Model(_)) => self.model.record().agent_ended(AgentEnding::Failed),
             Err(Stop::Ours(_)) => {}
         }
         acted
@@ -59,10 +59,10 @@ impl Actor<'_> {
         // The time of the `completion` agent is all the provider's, and a sandbox that hangs uses up anyone's.
         let is_out_of_time = self.clock.left().is_zero() && !matches!(kind, AgentKind::Completion { .. });
         if is_out_of_time && self.sandbox.demand(Halt).await.is_ok() {
-            self.model.record.agent_ended(AgentEnding::TimedOut);
+            self.model.record().agent_ended(AgentEnding::TimedOut);
         }
         // The store reports a failure, and this trial has been paid for.
-        let _ = self.model.record.flushed().await;
+        let _ = self.model.record().flushed().await;
         if let AgentKind::Command { .. } = kind {
             command::collect_logs(self).await;
         }

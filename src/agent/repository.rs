@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::actor::{Actor, Notes};
 use super::conversation::{Conversation, pinned_bytes};
 use super::reply::FullReply;
-use super::tools::{Action, Intent, SubmitArguments, Tools};
+use super::tools::{Action, Intent, SubmitArguments, ToolSet};
 use super::{prompt, turn};
 use crate::chat::{Message, Tool, ToolCall, ToolChoice};
 use crate::contract::RejectionCause::PackageTooLarge;
@@ -20,7 +20,7 @@ use crate::model::{Encoded, Prompt, Route, Turn};
 
 struct Loop<'a> {
     actor: &'a Actor<'a>,
-    tools: Tools<'a>,
+    tools: ToolSet<'a>,
     definitions: Vec<Tool>,
     notes: &'a mut Notes,
     conversation: Conversation<'a>,
@@ -45,10 +45,10 @@ enum Flow {
 
 pub async fn run(actor: &Actor<'_>, options: &RepositoryOptions, notes: &mut Notes) -> Result<(), Stop> {
     let Actor { request, model, clock, .. } = *actor;
-    let earlier = model.record.take_earlier_progress();
+    let earlier = model.record().take_earlier_progress();
     clock.charge(earlier.time_used);
     let opening = if earlier.opening.is_empty() { prompt::opening(request, options) } else { earlier.opening };
-    let tools = Tools { options, forgives: request.rules.forgives };
+    let tools = ToolSet { options, forgives: request.rules.forgives };
     let mut agent = Loop {
         actor,
         tools,
@@ -62,7 +62,7 @@ pub async fn run(actor: &Actor<'_>, options: &RepositoryOptions, notes: &mut Not
     };
     loop {
         let turn = agent.ask().await?;
-        model.record.time_used(clock.used());
+        model.record().time_used(clock.used());
         let flow = if turn.message.tool_calls.is_empty() {
             agent.hear_out(&turn.message)?
         } else {
@@ -71,7 +71,7 @@ pub async fn run(actor: &Actor<'_>, options: &RepositoryOptions, notes: &mut Not
         if let Flow::Done = flow {
             return Ok(());
         }
-        model.record.time_used(clock.used());
+        model.record().time_used(clock.used());
     }
 }
 
@@ -112,7 +112,7 @@ impl Loop<'_> {
         let Actor { request, model, .. } = *self.actor;
         let calls = &turn.message.tool_calls;
         let limit = self.tools.options.max_tool_output_bytes;
-        let mut unseen = UnseenReplies { record: &model.record, calls, replies: Vec::new(), limit };
+        let mut unseen = UnseenReplies { record: model.record(), calls, replies: Vec::new(), limit };
         let insists = self.warning == Warning::Unreturnable && calls.len() == 1;
         let is_final = insists || turn.number >= request.agent.calls.max_turns;
         let mut has_submitted = false;
@@ -171,7 +171,7 @@ impl Loop<'_> {
         let again = self.act(action).await?;
         if again.status() != earlier.status() {
             let detail = json!({"before": earlier.status(), "now": again.status()});
-            self.actor.model.record.event(Event::REBUILD_DIVERGED, detail);
+            self.actor.model.record().event(Event::REBUILD_DIVERGED, detail);
         }
         Ok(earlier)
     }
@@ -201,13 +201,13 @@ impl Loop<'_> {
 
     fn submit(&mut self, submission: SubmitArguments) {
         self.notes.summary = submission["summary"].as_str().map(str::to_owned);
-        self.actor.model.record.event(Event::SUBMITTED, submission.into());
+        self.actor.model.record().event(Event::SUBMITTED, submission.into());
     }
 
     fn follow_up(&mut self) {
         let Some(text) = self.follow_ups.split_off_first() else { return };
         self.warning = Warning::None;
-        self.actor.model.record.event(Event::FOLLOW_UP, Value::Null);
+        self.actor.model.record().event(Event::FOLLOW_UP, Value::Null);
         self.conversation.add_follow_up(text);
     }
 }
@@ -243,7 +243,7 @@ fn prompt<'a>(
 }
 
 pub fn definitions(request: &Request, options: &RepositoryOptions) -> Vec<Tool> {
-    Tools { options, forgives: request.rules.forgives }.definitions()
+    ToolSet { options, forgives: request.rules.forgives }.definitions()
 }
 
 pub fn first_request_bytes(request: &Request, options: &RepositoryOptions, route: &Route) -> usize {

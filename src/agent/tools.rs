@@ -16,7 +16,7 @@ use crate::sandbox::{Loss, Sandbox};
 pub type SubmitArguments = Map<String, Value>;
 
 #[derive(Clone, Copy)]
-pub struct Tools<'a> {
+pub struct ToolSet<'a> {
     pub options: &'a RepositoryOptions,
     /// As in `Rules`.
     pub forgives: bool,
@@ -66,7 +66,7 @@ pub struct RunCommand {
     command: String,
 }
 
-impl Tools<'_> {
+impl ToolSet<'_> {
     pub fn definitions(self) -> Vec<Tool> {
         let text = json!({"type": "string"});
         let number = json!({"type": ["integer", "null"]});

@@ -1,7 +1,6 @@
 //! One exchange with the model, for the two agents that the bridge itself prompts.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -9,15 +8,15 @@ use serde_json::{Value, json};
 use crate::chat::{Message, Tool};
 use crate::contract::{GaveUp, Rules, Stop};
 use crate::evidence::Event;
-use crate::model::{Ending, Model, Prompt, Turn};
+use crate::model::{Model, Prompt, Turn};
 
 /// Records the model's message, and stops the agent if the token cap cut that off.
-pub async fn ask(model: &Arc<Model>, prompt: &Prompt<'_>, rules: Rules) -> Result<Turn, Stop> {
+pub async fn ask(model: &Model, prompt: &Prompt<'_>, rules: Rules) -> Result<Turn, Stop> {
     let mut turn = model.ask(prompt).await?;
     mend_ids(&mut turn.message, turn.number, rules.forgives);
-    model.record.message(turn.message.clone(), Some(turn.call));
-    if turn.ending == Ending::CutOff {
-        model.record.event(Event::OUTPUT_CUT_OFF, Value::Null);
+    model.record().message(turn.message.clone(), Some(turn.call));
+    if turn.is_cut_off {
+        model.record().event(Event::OUTPUT_CUT_OFF, Value::Null);
         return Err(GaveUp::OutputTokenLimit.into());
     }
     Ok(turn)

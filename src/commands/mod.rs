@@ -201,7 +201,7 @@ impl Options {
 
     fn settings(&self) -> Result<Settings> {
         Ok(Settings {
-            models: model::Settings {
+            models: model::ModelSettings {
                 routes: self.routes()?,
                 replay: self.replay.clone(),
                 max_cost: self.max_cost,

@@ -11,7 +11,7 @@ use super::digest::Ref;
 use super::environment::Environment;
 use super::exchange::Exchange;
 use super::limits::Limits;
-use super::package::{Content, Package, Tree, WirePackage, unseal_files};
+use super::package::{Package, Tree, WireEntry, WirePackage, unseal_files};
 use super::rejection::RejectionCause::UnsupportedNetworkPolicy;
 use super::rejection::{Rejection, require};
 use super::rules::Rules;
@@ -46,7 +46,7 @@ pub struct TrialRequest {
     egress_port: Option<u16>,
     #[serde(default, deserialize_with = "optional_object")]
     exchange: Option<Exchange>,
-    #[schemars(with = "BTreeMap<String, Content>")]
+    #[schemars(with = "BTreeMap<String, WireEntry>")]
     package: WirePackage,
     #[serde(default, deserialize_with = "object")]
     agent: AgentOptions,
@@ -55,7 +55,7 @@ pub struct TrialRequest {
     #[serde(default, deserialize_with = "optional_object")]
     verifier: Option<WireVerifier>,
     /// Only for the `oracle` agent. They become `/solution`, where `solve.sh` is run.
-    #[schemars(with = "Option<BTreeMap<String, Content>>")]
+    #[schemars(with = "Option<BTreeMap<String, WireEntry>>")]
     solution: Option<WirePackage>,
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::environment::{Variables, check_absolute, check_exec_strings, check_image, check_user, check_variables};
 use super::limits::{Limits, MAX_TIMEOUT_S};
-use super::package::{Content, Tree, WirePackage, unseal_files};
+use super::package::{Tree, WireEntry, WirePackage, unseal_files};
 use super::rejection::{Rejection, require};
 use super::strict::optional_object;
 
@@ -16,7 +16,7 @@ use super::strict::optional_object;
 #[schemars(rename = "Verifier")]
 pub struct WireVerifier {
     /// They become `/tests`, where `test.sh` is run.
-    #[schemars(with = "BTreeMap<String, Content>")]
+    #[schemars(with = "BTreeMap<String, WireEntry>")]
     files: WirePackage,
     #[serde(default = "default_timeout_s")]
     timeout_s: f64,

@@ -40,7 +40,7 @@ pub struct Report {
 }
 
 /// The outcome, with the artifacts that state the agent's work.
-struct Ending {
+struct Conclusion {
     outcome: Outcome,
     reason: Option<String>,
     artifacts: Artifacts,
@@ -48,7 +48,7 @@ struct Ending {
 }
 
 pub fn assemble(request: &Request, report: &Report) -> TrialResult {
-    let Ending { outcome, reason, artifacts, files_omitted } = ending(request, report);
+    let Conclusion { outcome, reason, artifacts, files_omitted } = conclude(request, report);
     let mut bundle = Bundle::new(artifacts);
     if let Some(rewards) = report.rewards.as_ref().filter(|_| outcome.is_final()) {
         bundle.add(known("reward.json"), json!(rewards).to_string());
@@ -85,7 +85,7 @@ pub fn assemble(request: &Request, report: &Report) -> TrialResult {
 }
 
 /// A submission can still fail here, if its artifacts do not fit.
-fn ending(request: &Request, report: &Report) -> Ending {
+fn conclude(request: &Request, report: &Report) -> Conclusion {
     let unread = Submission::default();
     let submission = report.submission.as_ref().unwrap_or(&unread);
     let candidate = match &report.stop {
@@ -94,7 +94,7 @@ fn ending(request: &Request, report: &Report) -> Ending {
     };
     let stop = match candidate {
         Ok(Candidate { outcome, artifacts, files_omitted }) => {
-            return Ending { outcome, reason: None, artifacts, files_omitted };
+            return Conclusion { outcome, reason: None, artifacts, files_omitted };
         }
         Err(stop) => stop,
     };
@@ -103,7 +103,7 @@ fn ending(request: &Request, report: &Report) -> Ending {
     if let Some(patch) = patch.filter(|_| report.submission.is_some()) {
         artifacts.insert(known("stopped/candidate.patch"), patch.to_owned());
     }
-    Ending { reason: reason(&stop), outcome: stop.into_outcome(), artifacts, files_omitted: patch.is_none().into() }
+    Conclusion { reason: reason(&stop), outcome: stop.into_outcome(), artifacts, files_omitted: patch.is_none().into() }
 }
 
 fn add_documents(bundle: &mut Bundle, request: &Request, report: &Report, outcome: &Outcome) {

@@ -7,13 +7,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use pier_bridge::frames::{self, Excerpt, Ran, Run};
+use pier_bridge::frames::{Excerpt, Program, Ran, Run};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::processes::{self, Exit};
-use crate::spawn::{Child, Program, Spawner};
+use crate::spawn::{Child, Invocation, Spawner};
 
 /// Linux refuses a variable of 128 KiB, so a longer script is read from a file.
 const MAX_INLINE_SCRIPT_BYTES: usize = 100_000;
@@ -44,8 +44,8 @@ impl Commands {
         let Run { program, timeout, keep, user, mut env } = run;
         let (mut shell, mut script_file) = (None, None);
         let argv = match program {
-            frames::Program::Argv(argv) => argv,
-            frames::Program::Script(mut script) => {
+            Program::Argv(argv) => argv,
+            Program::Script(mut script) => {
                 if script.len() > MAX_INLINE_SCRIPT_BYTES {
                     let file = script_file.insert(File::from(memfd_create("command", MemfdFlags::CLOEXEC)?));
                     file.write_all(script.as_bytes())?;
@@ -60,7 +60,7 @@ impl Commands {
         };
         let (pipe, output) = pipe_with(PipeFlags::CLOEXEC)?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        let program = Program {
+        let invocation = Invocation {
             argv: &argv,
             path: shell.as_deref(),
             env: &env,
@@ -71,11 +71,11 @@ impl Commands {
             on_terminal: false,
         };
 
-        let mut child = spawner.spawn(&program);
+        let mut child = spawner.spawn(&invocation);
         let evicted_jobs = child.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         if evicted_jobs {
             processes::kill_all();
-            child = spawner.spawn(&program);
+            child = spawner.spawn(&invocation);
         }
         let (pipe, output) = (Some(pipe.into()), Excerpt::default());
         self.running = Some(Running { id, child: child?, pipe, timeout, keep, output, evicted_jobs });

@@ -19,7 +19,7 @@ use crate::stream::Stream;
 const TICK: Duration = Duration::from_millis(200);
 const PIECE_BYTES: u64 = 256 << 10;
 
-pub struct Logs {
+pub struct LogWatcher {
     watcher: Option<OwnedFd>,
     sent: BTreeMap<String, Sent>,
     /// Looking is paced, so that a busy writer cannot take all of the guest's time.
@@ -33,7 +33,7 @@ struct Sent {
     bytes: usize,
 }
 
-impl Logs {
+impl LogWatcher {
     pub fn new() -> Self {
         let watcher = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
         Self { watcher, sent: BTreeMap::new(), rested: Instant::now(), due: Instant::now() }

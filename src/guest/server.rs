@@ -10,14 +10,14 @@ use pier_bridge::frames::{
 use rustix::event::{PollFd, PollFlags};
 
 use crate::command::Commands;
-use crate::logs::Logs;
+use crate::logs::LogWatcher;
 use crate::processes::{Exit, Reaper};
 use crate::spawn::Spawner;
 use crate::storage::Storage;
 use crate::stream::{Stream, poll_until};
 use crate::terminal::Terminal;
 use crate::time::Stopwatch;
-use crate::tunnel::Tunnel;
+use crate::tunnel::RelayPort;
 use crate::{CHUNK_BYTES, files, grading, logs, observe, processes, storage, worktree};
 
 struct Guest {
@@ -27,7 +27,7 @@ struct Guest {
     places: Places,
     cpus: f64,
     commands: Commands,
-    session: Option<Session>,
+    installed: Option<InstalledAgent>,
     /// While a command or an installed agent runs.
     stopwatch: Option<Stopwatch>,
     /// Only in place.
@@ -37,10 +37,10 @@ struct Guest {
 }
 
 /// What only an installed agent needs.
-struct Session {
+struct InstalledAgent {
     terminal: Terminal,
-    tunnel: Tunnel,
-    logs: Logs,
+    tunnel: RelayPort,
+    logs: LogWatcher,
 }
 
 pub fn run() -> io::Result<()> {
@@ -51,7 +51,7 @@ pub fn run() -> io::Result<()> {
         places: Places::default(),
         cpus: 1.0,
         commands: Commands::default(),
-        session: None,
+        installed: None,
         stopwatch: None,
         storage: None,
         agent_left_disk_full: None,
@@ -65,7 +65,7 @@ pub fn run() -> io::Result<()> {
         guest.keep_time();
         guest.hold_storage(&exits);
         guest.pump_command(&exits, &mut buffer);
-        guest.pump_session(&exits, &mut buffer);
+        guest.pump_installed_agent(&exits, &mut buffer);
     }
 }
 
@@ -78,7 +78,7 @@ impl Guest {
         if self.storage.is_some() && processes::any_exist() {
             wakes.push(Instant::now() + storage::WATCH_PERIOD);
         }
-        if let Some(Session { terminal, tunnel, logs }) = &self.session {
+        if let Some(InstalledAgent { terminal, tunnel, logs }) = &self.installed {
             sources.extend(terminal.sources().chain(tunnel.sources()).chain(logs.source()));
             wakes.push(logs.next_look());
             wakes.extend(tunnel.call_begins().filter(|begins| *begins > Instant::now()));
@@ -89,13 +89,13 @@ impl Guest {
     fn read_messages(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         self.stream.read(buffer);
         while let Some(message) = self.stream.next()? {
-            match (message, &mut self.session) {
+            match (message, &mut self.installed) {
                 (ToGuest::Lease(duration), _) => self.stream.renew(duration),
                 (ToGuest::Ask(id, question), _) => self.begin(id, question, buffer),
-                (ToGuest::Keys(keys), Some(session)) => session.terminal.type_in(&keys),
-                (ToGuest::KeysEnded, Some(session)) => session.terminal.leave_unattended(),
-                (ToGuest::Resize(size), Some(session)) => session.terminal.resize(size),
-                (ToGuest::Tunnel(id, bytes), Some(session)) => session.tunnel.deliver(id, bytes),
+                (ToGuest::Keys(keys), Some(installed)) => installed.terminal.type_in(&keys),
+                (ToGuest::KeysEnded, Some(installed)) => installed.terminal.leave_unattended(),
+                (ToGuest::Resize(size), Some(installed)) => installed.terminal.resize(size),
+                (ToGuest::Tunnel(id, bytes), Some(installed)) => installed.tunnel.deliver(id, bytes),
                 (_, None) => {}
             }
         }
@@ -104,7 +104,7 @@ impl Guest {
 
     fn keep_time(&mut self) {
         let Some(stopwatch) = &mut self.stopwatch else { return };
-        let call_begins = self.session.as_ref().and_then(|session| session.tunnel.call_begins());
+        let call_begins = self.installed.as_ref().and_then(|installed| installed.tunnel.call_begins());
         stopwatch.set_calling(call_begins.is_some_and(|begins| begins <= Instant::now()), &self.stream);
         stopwatch.sample_if_due(&self.stream);
     }
@@ -135,8 +135,8 @@ impl Guest {
         self.stream.answer::<Run>(id, ran.map(|ran| Ran { disk_is_full, ..ran }));
     }
 
-    fn pump_session(&mut self, exits: &[Exit], buffer: &mut [u8]) {
-        let Some(Session { terminal, tunnel, logs }) = &mut self.session else { return };
+    fn pump_installed_agent(&mut self, exits: &[Exit], buffer: &mut [u8]) {
+        let Some(InstalledAgent { terminal, tunnel, logs }) = &mut self.installed else { return };
         logs.pump(buffer, &self.stream);
         tunnel.pump(buffer, &self.stream);
         if let Some((id, status)) = terminal.pump(exits, buffer, &self.stream) {
@@ -219,9 +219,9 @@ impl Guest {
             launch.directories.iter().try_for_each(std::fs::create_dir_all)?;
             launch.files.iter().try_for_each(|(path, content)| std::fs::write(path, content))
         })?;
-        let (tunnel, logs) = (Tunnel::listen()?, Logs::new());
+        let (tunnel, logs) = (RelayPort::listen()?, LogWatcher::new());
         let terminal = Terminal::start(id, &launch.argv, launch.attended, &mut self.spawner)?;
-        self.session = Some(Session { terminal, tunnel, logs });
+        self.installed = Some(InstalledAgent { terminal, tunnel, logs });
         Ok(())
     }
 
@@ -229,10 +229,10 @@ impl Guest {
         processes::kill_all();
         self.commands = Commands::default();
         self.stopwatch = None;
-        if let Some(session) = &mut self.session {
-            session.terminal.drain(buffer, &self.stream);
-            session.tunnel.close();
-            session.logs.send_everything(&self.stream);
+        if let Some(installed) = &mut self.installed {
+            installed.terminal.drain(buffer, &self.stream);
+            installed.tunnel.close();
+            installed.logs.send_everything(&self.stream);
         }
         let is_full = self.working_copy_is_full();
         let vitals = Vitals {

@@ -28,7 +28,7 @@ pub struct Spawner {
     last_mark: u64,
 }
 
-pub struct Program<'a> {
+pub struct Invocation<'a> {
     pub argv: &'a [String],
     /// Where `argv[0]` is not what is to be looked up.
     pub path: Option<&'a Path>,
@@ -75,17 +75,17 @@ impl Spawner {
     }
 
     /// `std::process::Command` waits for the child to reach `exec`, and a background job could stop it before that.
-    pub fn spawn(&mut self, program: &Program) -> io::Result<Child> {
-        let user = match program.user {
+    pub fn spawn(&mut self, invocation: &Invocation) -> io::Result<Child> {
+        let user = match invocation.user {
             Some(name) => Some(self.users.find(name)?),
             None => self.agent_user.clone(),
         };
-        let variables = self.variables.for_program(user.as_ref(), program.env);
-        let look_up = || find_program(program.argv.first()?, &variables, &self.working_copy);
-        let path = program.path.map(Path::to_owned).or_else(look_up);
+        let variables = self.variables.for_program(user.as_ref(), invocation.env);
+        let look_up = || find_program(invocation.argv.first()?, &variables, &self.working_copy);
+        let path = invocation.path.map(Path::to_owned).or_else(look_up);
         let path = path.ok_or_else(|| io::Error::other("no such executable"))?;
         let path = CString::new(path.as_os_str().as_bytes())?;
-        let argv = c_strings(program.argv.iter().map(|argument| argument.as_bytes().to_vec()))?;
+        let argv = c_strings(invocation.argv.iter().map(|argument| argument.as_bytes().to_vec()))?;
         let env = c_strings(variables.iter().map(|(name, value)| [name.as_bytes(), value.as_bytes()].join(&b'=')))?;
         let (argv_pointers, env_pointers) = (pointers(&argv), pointers(&env));
         let (exec_error, report) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
@@ -94,7 +94,7 @@ impl Spawner {
         match unsafe { libc::fork() } {
             ..0 => Err(io::Error::last_os_error()),
             0 => {
-                if let Err(error) = self.set_up_child(program, user.as_ref()) {
+                if let Err(error) = self.set_up_child(invocation, user.as_ref()) {
                     fail(&report, &error);
                 }
                 // SAFETY: both arrays end in a null and point into strings that are still alive.
@@ -105,8 +105,8 @@ impl Spawner {
         }
     }
 
-    fn set_up_child(&self, program: &Program, user: Option<&User>) -> io::Result<()> {
-        connect_stdio(program)?;
+    fn set_up_child(&self, invocation: &Invocation, user: Option<&User>) -> io::Result<()> {
+        connect_stdio(invocation)?;
         // Only now that the stream is closed: the next write needs a dumpable process.
         rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
         fs::write("/proc/self/oom_score_adj", "1000")?;
@@ -125,13 +125,13 @@ impl Spawner {
         }
         if let Some(user) = user {
             // Otherwise it could not open /dev/stdout.
-            std::os::unix::fs::fchown(program.output, Some(user.uid), None)?;
+            std::os::unix::fs::fchown(invocation.output, Some(user.uid), None)?;
             user.become_it()?;
         }
         if let Err(error) = std::env::set_current_dir(&self.working_copy) {
             // The command still runs, since it may be the one that mends this.
             let warning = format!("[cannot enter {}: {error}; running in /]\n", self.working_copy.display());
-            rustix::io::write(program.output, warning.as_bytes())?;
+            rustix::io::write(invocation.output, warning.as_bytes())?;
         }
         Ok(())
     }
@@ -145,16 +145,16 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
     strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
-fn connect_stdio(program: &Program) -> io::Result<()> {
-    rustix::stdio::dup2_stdin(program.input)?;
-    rustix::stdio::dup2_stdout(program.output)?;
-    rustix::stdio::dup2_stderr(program.output)?;
-    if let Some(script) = program.script {
+fn connect_stdio(invocation: &Invocation) -> io::Result<()> {
+    rustix::stdio::dup2_stdin(invocation.input)?;
+    rustix::stdio::dup2_stdout(invocation.output)?;
+    rustix::stdio::dup2_stderr(invocation.output)?;
+    if let Some(script) = invocation.script {
         rustix::io::fcntl_setfd(script, rustix::io::FdFlags::empty())?;
     }
     rustix::process::setsid()?;
-    if program.on_terminal {
-        rustix::process::ioctl_tiocsctty(program.output)?;
+    if invocation.on_terminal {
+        rustix::process::ioctl_tiocsctty(invocation.output)?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use crate::processes::Exit;
-use crate::spawn::{Child, Program, Spawner};
+use crate::spawn::{Child, Invocation, Spawner};
 use crate::stream::{Stream, poll_until};
 
 const UNATTENDED_SIZE: TerminalSize = TerminalSize { rows: 40, columns: 160 };
@@ -59,7 +59,7 @@ impl Terminal {
                 (Input::Pipe { pipe: writer.into(), has_ended: false }, reader)
             }
         };
-        let agent = spawner.spawn(&Program {
+        let agent = spawner.spawn(&Invocation {
             argv,
             path: None,
             env: &[],

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use crate::stream::Stream;
 
-pub struct Tunnel {
+pub struct RelayPort {
     /// `None` once the agent has ended.
     listener: Option<TcpListener>,
     connections: BTreeMap<u32, Connection>,
@@ -26,7 +26,7 @@ struct Connection {
     bridge_is_done: bool,
 }
 
-impl Tunnel {
+impl RelayPort {
     pub fn listen() -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, RELAY_PORT))?;
         listener.set_nonblocking(true)?;

@@ -18,13 +18,13 @@ const REMEMBERED_REQUESTS: usize = 16;
 
 /// Stands for a part of a request that may come again: a message, or the tools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Part {
+pub struct PromptPart {
     hash: u64,
     bytes: usize,
     images: usize,
 }
 
-impl Part {
+impl PromptPart {
     pub fn of(json: &[u8]) -> Self {
         // Keyed, so that an agent cannot pass one message off as another.
         static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -39,7 +39,7 @@ impl Part {
 #[derive(Default)]
 pub struct Size {
     pub bytes: usize,
-    pub parts: Vec<Part>,
+    pub parts: Vec<PromptPart>,
 }
 
 impl Size {
@@ -57,7 +57,7 @@ pub struct Estimator {
 }
 
 struct Counted {
-    parts: HashMap<Part, u32>,
+    parts: HashMap<PromptPart, u32>,
     tokens: u64,
 }
 
@@ -105,7 +105,7 @@ mod tests {
 
     /// Each letter is a message of 10,000 bytes.
     fn request(messages: &str) -> Size {
-        let parts = messages.bytes().map(|letter| Part::of(&[letter; 10_000])).collect();
+        let parts = messages.bytes().map(|letter| PromptPart::of(&[letter; 10_000])).collect();
         Size { bytes: messages.len() * 10_000, parts }
     }
 
@@ -134,6 +134,6 @@ mod tests {
     #[test]
     fn a_small_image_can_have_many_tokens() {
         let image = br#"{"image_url":"data:image/png;base64,AAAA"}"#;
-        assert!(Size { bytes: image.len(), parts: vec![Part::of(image)] }.most_tokens() > IMAGE_TOKENS);
+        assert!(Size { bytes: image.len(), parts: vec![PromptPart::of(image)] }.most_tokens() > IMAGE_TOKENS);
     }
 }

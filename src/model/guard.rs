@@ -10,7 +10,7 @@ use super::api::Api;
 use super::errors::{ProviderError, Trouble};
 use super::known_keys;
 use super::outgoing::Release;
-use super::response::{Finish, Malformed, Outline, Response, Usage};
+use super::response::{Finish, Malformed, Outline, Response, StatedUsage};
 use super::route::Route;
 use crate::chat::Message;
 use crate::contract::{Fault, GaveUp, Stop};
@@ -24,7 +24,7 @@ pub struct Guard<'a> {
     pub release: Release,
 }
 
-pub struct Verdict {
+pub struct Judgement {
     pub bill: Bill,
     pub ruling: Result<Accepted, Failure>,
 }
@@ -85,9 +85,9 @@ impl Failure {
 }
 
 impl Guard<'_> {
-    pub fn judge(&self, answer: &Answer) -> Verdict {
+    pub fn judge(&self, answer: &Answer) -> Judgement {
         let failed =
-            |bill, trouble, fault, words: &str| Verdict { bill, ruling: Err(Failure::new(trouble, fault, words)) };
+            |bill, trouble, fault, words: &str| Judgement { bill, ruling: Err(Failure::new(trouble, fault, words)) };
         match answer {
             Answer::Http { status, body } => self.judge_response(*status, body),
             Answer::Unreachable { why } => {
@@ -95,7 +95,9 @@ impl Guard<'_> {
                 failed(self.no_bill(), Trouble::Transient, Fault::TransportFailure, &words)
             }
             Answer::Refused { fault, why } => failed(self.no_bill(), Trouble::Other, *fault, why),
-            Answer::Broken { fault, why } => failed(self.bill(&Usage::default()), Trouble::Transient, *fault, why),
+            Answer::Broken { fault, why } => {
+                failed(self.bill(&StatedUsage::default()), Trouble::Transient, *fault, why)
+            }
             Answer::Oversized { outline } => {
                 let outline = Outline::read(self.api, outline);
                 let trouble = match outline.finish {
@@ -109,7 +111,7 @@ impl Guard<'_> {
         }
     }
 
-    fn judge_response(&self, status: u16, text: &str) -> Verdict {
+    fn judge_response(&self, status: u16, text: &str) -> Judgement {
         let response = Response::read(self.api, text);
         // No tokens were made, unless the request timed out on the way.
         let was_refused = (400..500).contains(&status) && status != 408;
@@ -123,10 +125,10 @@ impl Guard<'_> {
             200 => self.accept(response),
             _ => Err(refusal(status, &response.error.unwrap_or_else(|| ProviderError::from_text(text)))),
         };
-        Verdict { bill, ruling }
+        Judgement { bill, ruling }
     }
 
-    fn bill(&self, usage: &Usage) -> Bill {
+    fn bill(&self, usage: &StatedUsage) -> Bill {
         let tokens = usage.tokens;
         if self.route.kind.is_router() {
             return Bill { tokens, cost: usage.cost, is_computed: false };
@@ -206,7 +208,7 @@ impl Guard<'_> {
         Ok(())
     }
 
-    fn check_usage(&self, usage: &Usage) -> Result<(), Failure> {
+    fn check_usage(&self, usage: &StatedUsage) -> Result<(), Failure> {
         let missing = |words| Err(Failure::new(Trouble::Other, Fault::ProviderUsage, words));
         if usage.tokens.prompt_tokens.is_none() || usage.tokens.completion_tokens.is_none() {
             return missing("the response's token counts are missing or invalid");
@@ -280,7 +282,7 @@ mod tests {
         Answer::Http { status, body: body.into() }
     }
 
-    fn judge(route: &Route, model: &OnceLock<String>, answer: &Answer) -> Verdict {
+    fn judge(route: &Route, model: &OnceLock<String>, answer: &Answer) -> Judgement {
         Guard { route, api: Api::Chat, model, release: Release::Current }.judge(answer)
     }
 
@@ -320,7 +322,7 @@ mod tests {
             (Answer::Oversized { outline: json!({}) }, None, Some((Fault::ResponseLimit, Other))),
         ];
         for (answer, cost, expected) in cases {
-            let Verdict { bill, ruling } = judge(&Route::priced("openrouter"), &OnceLock::new(), &answer);
+            let Judgement { bill, ruling } = judge(&Route::priced("openrouter"), &OnceLock::new(), &answer);
             let failure = ruling.err().map(|failure| (failure.fault, failure.trouble));
             assert_eq!((bill.cost, failure), (cost.and_then(usd), expected), "{}", json!(answer));
         }

@@ -10,7 +10,7 @@ use super::key::Key;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum ProviderKind {
     #[default]
     OpenRouter,
     /// OpenAI's own API, or a server that speaks as it does.
@@ -22,7 +22,7 @@ pub enum Kind {
 /// An account can turn these on for all its calls, and each changes what the model reads or what it said.
 const ACCOUNT_PLUGINS: [&str; 4] = ["context-compression", "web", "response-healing", "file-parser"];
 
-impl Kind {
+impl ProviderKind {
     /// The API of the built-in agents.
     pub fn api(self) -> Api {
         match self {

@@ -30,8 +30,8 @@ mod route;
 mod routes;
 mod transport;
 
-pub use calls::{Ending, Model, Turn};
-pub use models::{Models, Settings};
+pub use calls::{Model, Turn};
+pub use models::{ModelSettings, Models};
 pub use prompt::{Encoded, Prompt};
 pub use route::Route;
 pub use routes::Routes;

@@ -15,12 +15,12 @@ use super::key::Key;
 use super::replay::Replay;
 use super::route::Route;
 use super::routes::Routes;
-use super::transport::Client;
+use super::transport::HttpClient;
 use crate::contract::RejectionCause::{InvalidPackage, InvalidRequest, MissingApiKey};
 use crate::contract::{AgentKind, CellId, Fault, Rejection, Request};
 use crate::evidence::{Spend, Store};
 
-pub struct Settings {
+pub struct ModelSettings {
     pub routes: Routes,
     pub replay: Option<PathBuf>,
     pub max_cost: Option<Decimal>,
@@ -37,22 +37,22 @@ pub struct Models {
 /// A route in use.
 pub struct Provider {
     route: Arc<Route>,
-    client: OnceCell<Client>,
+    client: OnceCell<HttpClient>,
     pub circuit: Circuit,
 }
 
 impl Provider {
-    pub async fn client(&self) -> Result<&Client> {
+    pub async fn client(&self) -> Result<&HttpClient> {
         let connect = || async {
             let route = self.route.clone();
-            tokio::task::spawn_blocking(move || Client::new(&route)).await?
+            tokio::task::spawn_blocking(move || HttpClient::new(&route)).await?
         };
         self.client.get_or_try_init(connect).await
     }
 }
 
 impl Models {
-    pub fn new(settings: Settings, store: Option<&Store>) -> Result<Self> {
+    pub fn new(settings: ModelSettings, store: Option<&Store>) -> Result<Self> {
         let open = |path: PathBuf| Replay::open(&path).with_context(|| format!("--replay {}", path.display()));
         let spent = store.map(|store| store.ledger().spend()).unwrap_or_default();
         let funds = Arc::new(Funds::new(settings.max_cost, spent, settings.halt));

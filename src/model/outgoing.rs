@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::api::Api;
-use super::estimate::{Part, Size};
+use super::estimate::{PromptPart, Size};
 use super::price::CacheLife;
 use super::route::Route;
 use crate::contract::Ref;
@@ -34,7 +34,7 @@ pub struct Outgoing {
 pub struct Body<M> {
     pub api: Api,
     pub members: M,
-    pub parts: Vec<Part>,
+    pub parts: Vec<PromptPart>,
     pub max_output_tokens: u32,
 }
 

@@ -2,7 +2,7 @@
 
 use rust_decimal::Decimal;
 
-use super::response::Usage;
+use super::response::StatedUsage;
 
 /// In USD per million tokens.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +30,7 @@ impl Prices {
     }
 
     /// `None` if a token count is missing.
-    pub fn cost(&self, usage: &Usage) -> Option<Decimal> {
+    pub fn cost(&self, usage: &StatedUsage) -> Option<Decimal> {
         let prompt = usage.tokens.prompt_tokens?;
         let read = usage.tokens.cached_tokens.unwrap_or(0).min(prompt);
         let written = usage.cache_writes.min(prompt - read);
@@ -111,7 +111,7 @@ mod tests {
             (Api::Chat, json!({"prompt_tokens": 1000}), None),
         ];
         for (api, usage, cost) in cases {
-            assert_eq!(prices().cost(&Usage::read(api, &usage)), cost.and_then(usd), "{usage}");
+            assert_eq!(prices().cost(&StatedUsage::read(api, &usage)), cost.and_then(usd), "{usage}");
         }
     }
 

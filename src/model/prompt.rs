@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::api::Api;
 use super::convert;
-use super::estimate::Part;
+use super::estimate::PromptPart;
 use super::outgoing::{Body, Release};
 use super::route::Route;
 use crate::chat::{Content, Message, Reasoning, Role, Tool, ToolCall, ToolChoice};
@@ -38,7 +38,7 @@ pub struct Encoded {
 struct Piece {
     json: Box<RawValue>,
     #[serde(skip)]
-    part: Part,
+    part: PromptPart,
     #[serde(skip)]
     is_thinking: bool,
 }
@@ -46,7 +46,7 @@ struct Piece {
 impl Piece {
     fn new(value: &impl Serialize, is_thinking: bool) -> Self {
         let json = to_raw_value(value).expect("JSON serializes");
-        Self { part: Part::of(json.get().as_bytes()), json, is_thinking }
+        Self { part: PromptPart::of(json.get().as_bytes()), json, is_thinking }
     }
 }
 

@@ -8,10 +8,9 @@ use serde::Deserialize;
 use super::errors::Trouble;
 use super::guard::Failure;
 use crate::contract::{CallLimits, Fault, GaveUp, ModelFailure, OurFailure, Ref, Stop};
-use crate::evidence::{Answer, Call};
+use crate::evidence::{Answer, Call, TRAJECTORY_FORMAT};
 
 pub const FIRST_FORMAT: &str = "pier-bridge-trajectory/1";
-const FORMAT: &str = "pier-bridge-trajectory/2";
 
 /// Calls that were made before, and are served in place of new ones.
 #[derive(Default, Deserialize)]
@@ -86,8 +85,8 @@ impl Recording {
         let Line { outcome, artifacts } = serde_json::from_slice(line)?;
         let Trajectory { format, responses, timed_out } = serde_json::from_str(&artifacts.trajectory)?;
         ensure!(
-            format == FORMAT || format == FIRST_FORMAT,
-            "its format is {format:?}, and this bridge reads up to {FORMAT}"
+            format == TRAJECTORY_FORMAT || format == FIRST_FORMAT,
+            "its format is {format:?}, and this bridge reads up to {TRAJECTORY_FORMAT}"
         );
         let configuration: Configuration = serde_json::from_str(&artifacts.configuration).unwrap_or_default();
         Ok(Self {

@@ -15,7 +15,7 @@ pub struct Response {
     pub model: Option<String>,
     /// The display name of the provider behind a router.
     pub provider: Option<String>,
-    pub usage: Usage,
+    pub usage: StatedUsage,
     pub finish: Finish,
     /// An error in place of a reply.
     pub error: Option<ProviderError>,
@@ -53,7 +53,7 @@ pub enum Finish {
 }
 
 #[derive(Debug, Default)]
-pub struct Usage {
+pub struct StatedUsage {
     pub is_stated: bool,
     pub tokens: Tokens,
     /// The prompt tokens that were written to the cache.
@@ -72,7 +72,7 @@ impl Response {
         Self {
             model: json["model"].as_str().map(str::to_owned),
             provider: provider(api, &json).map(str::to_owned),
-            usage: Usage::read(api, &json["usage"]),
+            usage: StatedUsage::read(api, &json["usage"]),
             finish: Finish::read(&reasons(api, &json)),
             error: ProviderError::read(&json),
             reply_error: ProviderError::read(&json["choices"][0]),
@@ -92,7 +92,7 @@ impl Response {
 
 /// What is kept of a response that is too large to keep.
 pub struct Outline {
-    pub usage: Usage,
+    pub usage: StatedUsage,
     pub finish: Finish,
     /// Without the model's reply, the response would have been within the limit.
     pub is_reply_too_long: bool,
@@ -115,7 +115,7 @@ impl Outline {
 
     pub fn read(api: Api, outline: &Value) -> Self {
         Self {
-            usage: Usage::read(api, &outline["usage"]),
+            usage: StatedUsage::read(api, &outline["usage"]),
             finish: Finish::read(&[outline["finish_reason"].as_str(), outline["native_finish_reason"].as_str()]),
             is_reply_too_long: outline["reply_too_long"] == true,
         }
@@ -155,7 +155,7 @@ impl Finish {
     }
 }
 
-impl Usage {
+impl StatedUsage {
     pub fn read(api: Api, usage: &Value) -> Self {
         let count = |pointer: &str| usage.pointer(pointer).and_then(Value::as_u64);
         let (prompt, completion, cached, written) = match api {

@@ -10,7 +10,7 @@ use url::{Host, Url};
 use super::api::Api;
 use super::estimate::Size;
 use super::key::{Key, KeyError};
-use super::kind::Kind;
+use super::kind::ProviderKind;
 use super::money::usd;
 use super::price::{CacheLife, Prices};
 use crate::contract::RejectionCause::{InvalidRequest, UnknownRoute, UnsupportedLimits};
@@ -25,7 +25,7 @@ pub struct Route {
     pub model: String,
     pub provider: String,
     #[serde(default)]
-    pub(super) kind: Kind,
+    pub(super) kind: ProviderKind,
     pub(super) provider_name: Option<String>,
     pub(super) max_prompt_price: Option<f64>,
     pub(super) max_completion_price: Option<f64>,
@@ -130,7 +130,7 @@ impl Route {
     fn is_openais_own(&self) -> bool {
         let is_gpt = self.model.strip_prefix("gpt-").or(self.model.strip_prefix('o'));
         let has_their_name = is_gpt.is_some_and(|version| version.starts_with(|first: char| first.is_ascii_digit()));
-        self.kind == Kind::OpenAi && (has_their_name || self.endpoint.starts_with("https://api.openai.com/"))
+        self.kind == ProviderKind::OpenAi && (has_their_name || self.endpoint.starts_with("https://api.openai.com/"))
     }
 
     pub(super) fn lacks(&self, parameter: &str) -> bool {
@@ -139,7 +139,7 @@ impl Route {
 
     /// Claude's prompt cache is opt-in.
     pub(super) fn needs_cache_control(&self) -> bool {
-        self.kind == Kind::Anthropic || (self.kind.is_router() && self.model.starts_with("anthropic/"))
+        self.kind == ProviderKind::Anthropic || (self.kind.is_router() && self.model.starts_with("anthropic/"))
     }
 
     /// For how long a call that gives nothing is sent again.

@@ -18,7 +18,7 @@ use crate::evidence::Answer;
 /// A response states its cost at its end, so reading goes this far past the limit.
 const OVERREAD_BYTES: usize = 4 << 20;
 
-pub struct Client {
+pub struct HttpClient {
     http: reqwest::Client,
     endpoint: String,
     key: Option<Key>,
@@ -32,7 +32,7 @@ pub struct Head {
     pub retry_after: Option<Duration>,
 }
 
-impl Client {
+impl HttpClient {
     /// It blocks while it reads the system's certificates.
     pub fn new(route: &Route) -> Result<Self> {
         let key = route.key()?;

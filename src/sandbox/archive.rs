@@ -67,23 +67,23 @@ fn header(kind: EntryType, mode: u32) -> Header {
 }
 
 /// What goes into one volume, which the loader mounts under the volume's name.
-pub struct Content {
+pub struct VolumeContent {
     volume: String,
     /// Each directory comes before what is in it.
     entries: Vec<(String, Entry)>,
 }
 
-pub fn base(volume: &str) -> Content {
+pub fn base(volume: &str) -> VolumeContent {
     let hosts = format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n");
     let entries = vec![
         ("guest".into(), Entry { mode: Mode::Executable, content: Bytes::from_static(GUEST_BINARY) }),
         ("hosts".into(), Entry::plain(hosts)),
         ("bin/git".into(), Entry::plain(GIT_SCRIPT)),
     ];
-    Content { volume: volume.into(), entries: with_directories(entries) }
+    VolumeContent { volume: volume.into(), entries: with_directories(entries) }
 }
 
-pub fn workspace(volume: &str, package: &Package, mount_points: &[String]) -> Content {
+pub fn workspace(volume: &str, package: &Package, mount_points: &[String]) -> VolumeContent {
     let mut entries = Vec::new();
     for (path, text) in package.task_files() {
         entries.push((path.to_owned(), Entry { mode: Mode::File, content: text.to_owned().into() }));
@@ -93,7 +93,7 @@ pub fn workspace(volume: &str, package: &Package, mount_points: &[String]) -> Co
         entries.push((path.to_owned(), entry.clone()));
     }
     entries.extend(mount_points.iter().map(|path| (path.clone(), directory())));
-    Content { volume: volume.into(), entries: with_directories(entries) }
+    VolumeContent { volume: volume.into(), entries: with_directories(entries) }
 }
 
 /// The files of a verifier or a solution.
@@ -126,8 +126,8 @@ fn directory() -> Entry {
 }
 
 /// One tar, made piece by piece as it is sent.
-pub fn pieces(contents: Vec<Content>) -> impl Iterator<Item = Bytes> {
-    let mut entries = contents.into_iter().flat_map(|Content { volume, entries }| {
+pub fn pieces(contents: Vec<VolumeContent>) -> impl Iterator<Item = Bytes> {
+    let mut entries = contents.into_iter().flat_map(|VolumeContent { volume, entries }| {
         entries.into_iter().map(move |(path, entry)| (format!("{volume}/{path}"), entry))
     });
     let mut unfinished = Some(Archive::default());

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::archive;
 use super::handle::Sandbox;
-use super::loss::Loss;
+use super::loss::{Loss, OrRefusal};
 use super::plan::git_identity;
 use crate::contract::{ArtifactPath, Entry, Mode, OurFailure, Package, SafePath, Tree};
 use crate::frames::{
@@ -20,9 +20,6 @@ const COPY_TIMEOUT: Duration = Duration::from_secs(600);
 const BASHRC_TIMEOUT: Duration = Duration::from_secs(60);
 /// They describe the shell that printed them.
 const SHELLS_OWN_VARIABLES: [&str; 5] = ["_", "OLDPWD", "PS1", "PWD", "SHLVL"];
-
-/// The inner error is why the sandbox's files did not allow it.
-type Copied = Result<Result<(), String>, Loss>;
 
 impl Sandbox {
     /// Makes the working copy or, in place, writes only the task's files.
@@ -58,7 +55,7 @@ impl Sandbox {
     }
 
     /// Replaces `directory` with `files`, of which `script` becomes executable.
-    pub async fn place_with_script(&self, directory: &str, files: &Tree, script: &str) -> Copied {
+    pub async fn place_with_script(&self, directory: &str, files: &Tree, script: &str) -> Result<OrRefusal<()>, Loss> {
         let mut files = files.clone();
         if let Some(entry) = files.get_mut(script).filter(|entry| entry.mode == Mode::File) {
             entry.mode = Mode::Executable;
@@ -66,11 +63,11 @@ impl Sandbox {
         self.place(directory, files).await
     }
 
-    pub async fn empty(&self, directory: &str) -> Copied {
+    pub async fn empty(&self, directory: &str) -> Result<OrRefusal<()>, Loss> {
         self.place(directory, Tree::new()).await
     }
 
-    async fn place(&self, directory: &str, files: Tree) -> Copied {
+    async fn place(&self, directory: &str, files: Tree) -> Result<OrRefusal<()>, Loss> {
         let tar = off_thread(move || archive::of_tree(&files)).await;
         for (index, piece) in tar.chunks(PIECE_BYTES).enumerate() {
             let piece = WritePacked { offset: (index * PIECE_BYTES) as u64, bytes: tar.slice_ref(piece) };
@@ -82,7 +79,7 @@ impl Sandbox {
     }
 
     /// Copies what is at these paths to the same paths of `target`. Symlinks are not followed.
-    pub async fn copy_to(&self, target: &Sandbox, artifacts: &[ArtifactPath]) -> Copied {
+    pub async fn copy_to(&self, target: &Sandbox, artifacts: &[ArtifactPath]) -> Result<OrRefusal<()>, Loss> {
         let mut pack = vec![PACK.to_owned()];
         let mut unpack = vec![UNPACK.to_owned()];
         for ArtifactPath { path, exclude } in artifacts {
@@ -105,7 +102,7 @@ impl Sandbox {
         }
     }
 
-    async fn run_guest_program(&self, arguments: Vec<String>) -> Copied {
+    async fn run_guest_program(&self, arguments: Vec<String>) -> Result<OrRefusal<()>, Loss> {
         let argv = [vec![GUEST.to_owned()], arguments].concat();
         let run = Run { user: Some("0:0".into()), ..Run::new(Program::Argv(argv), COPY_TIMEOUT, 500) };
         Ok(match self.ask(run).await? {

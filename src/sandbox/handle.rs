@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::lifecycle::Lifecycle;
 use super::link::Link;
 use super::logs::Logs;
-use super::loss::{Loss, Removal};
+use super::loss::{Loss, OrRefusal, Removal};
 use super::observed;
 use super::plan::Plan;
 use super::uploads::QueuedPackage;
@@ -106,8 +106,7 @@ impl Sandbox {
         answer.map_err(|why| OurFailure::ContainerStart(format!("the sandbox could not be set up: {why}")))
     }
 
-    /// The inner error is the guest's reason for refusing.
-    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
+    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<OrRefusal<Q::Answer>, Loss> {
         let mut answer = self.link.ask(question).await;
         // Withheld, so that neither the model nor the journal learns of a kill that was not the trial's doing.
         if self.link.inbox().oom_kills.were_the_machines(u64::from(self.plan.limits.memory_mb) * MIB) {

@@ -13,7 +13,7 @@ use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::client::Client;
 use super::logs::Logs;
-use super::loss::Loss;
+use super::loss::{Loss, OrRefusal};
 use super::tunnel::Tunnel;
 use crate::clock::Clock;
 use crate::contract::Limits;
@@ -22,7 +22,6 @@ use crate::frames::{Ask, Decoder, FromGuest, OomKills, Question, TimeReport, ToG
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
 pub type Outbox = mpsc::Receiver<Vec<u8>>;
-type Answer = Result<Bytes, String>;
 
 pub struct Link {
     clock: Arc<Clock>,
@@ -36,7 +35,7 @@ pub struct Link {
 pub struct Inbox {
     last_id: u32,
     /// Only the latest question is still of interest: a deadline abandons the one before.
-    asker: Option<oneshot::Sender<Answer>>,
+    asker: Option<oneshot::Sender<OrRefusal<Bytes>>>,
     pub oom_kills: OomKills,
     pub logs: Logs,
     pub tunnel: Tunnel,
@@ -89,7 +88,7 @@ impl Link {
         let _ = self.outbox.send(encode(message)).await;
     }
 
-    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<Result<Q::Answer, String>, Loss> {
+    pub async fn ask<Q: Question + Into<Ask>>(&self, question: Q) -> Result<OrRefusal<Q::Answer>, Loss> {
         // Whatever the engine or this process then takes is not the trial's time.
         let _guest_keeps_time = self.clock.hand_to_sandbox();
         let (asker, answer) = oneshot::channel();

@@ -1,7 +1,10 @@
-//! The ways in which a sandbox can end.
+//! The ways in which a sandbox can fail to answer, and end.
 
 use crate::contract::CandidateCause::MemoryLimit;
 use crate::contract::{Fault, OurFailure, Stop};
+
+/// From a sandbox that still answers. The error says why its files or programs do not allow what was asked.
+pub type OrRefusal<T> = Result<T, String>;
 
 /// Why a sandbox no longer answers.
 #[derive(Clone, Debug, PartialEq)]

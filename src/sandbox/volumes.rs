@@ -11,7 +11,7 @@ use futures_util::{Stream, stream};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::archive::Content;
+use super::archive::VolumeContent;
 use super::client::{UPLOAD_TIMEOUT, status};
 use super::container::Container;
 use super::daemon::Daemon;
@@ -146,7 +146,12 @@ impl Volumes {
         if self.daemon.is_podman() { "." } else { volume }.into()
     }
 
-    async fn upload_contents(&self, loader: &Container, volumes: &[String], contents: Vec<Content>) -> Result<()> {
+    async fn upload_contents(
+        &self,
+        loader: &Container,
+        volumes: &[String],
+        contents: Vec<VolumeContent>,
+    ) -> Result<()> {
         if !self.daemon.is_podman() {
             return self.upload(loader, "/", stream::iter(archive::pieces(contents))).await;
         }

@@ -5,14 +5,14 @@ use std::io;
 use super::framing::write_line;
 use crate::contract::{CheckedLine, TrialResult};
 
-pub enum Answer {
+pub enum AnswerLine {
     Rejected(CheckedLine),
     Ran(Box<TrialResult>),
     /// From the output directory.
     Stored(Box<TrialResult>),
 }
 
-impl Answer {
+impl AnswerLine {
     pub fn result(&self) -> Option<&TrialResult> {
         match self {
             Self::Rejected(_) => None,

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::allowance::Allowance;
-use super::answer::Answer;
+use super::answer::AnswerLine;
+use super::byte_limit::ByteLimit;
 use super::cells::Cells;
 use super::reader::{Checked, Received};
-use super::writer::{Outgoing, Writer};
+use super::writer::{Unwritten, Writer};
 use crate::contract::Refused;
 use crate::trial::{self, Admitted, Bridge};
 
@@ -20,13 +20,13 @@ pub struct Dispatcher {
     bridge: Arc<Bridge>,
     cells: Arc<Cells>,
     writer: Writer,
-    stored_results: Allowance,
+    stored_results: ByteLimit,
     next_position: u64,
 }
 
 impl Dispatcher {
     pub fn new(bridge: Arc<Bridge>, cells: Arc<Cells>, writer: Writer) -> Self {
-        Self { bridge, cells, writer, stored_results: Allowance::new(MAX_STORED_BYTES), next_position: 0 }
+        Self { bridge, cells, writer, stored_results: ByteLimit::new(MAX_STORED_BYTES), next_position: 0 }
     }
 
     /// Returns once the line has its answer, or its trial is queued.
@@ -35,8 +35,8 @@ impl Dispatcher {
         self.next_position += 1;
         let Received { line, read_at, checked, read_ahead } = received;
         let reject = |refused, read_ahead| {
-            let answer = Answer::Rejected(self.bridge.models.routes.without_keys(refused).at(line));
-            self.writer.send(Outgoing { position, answer, _shares: vec![read_ahead] });
+            let answer = AnswerLine::Rejected(self.bridge.models.routes.without_keys(refused).at(line));
+            self.writer.send(Unwritten { position, answer, _shares: vec![read_ahead] });
         };
         let Checked { request, route, cancel, registration } = match checked {
             Ok(checked) => checked,
@@ -55,10 +55,10 @@ impl Dispatcher {
 
         match admitted {
             Admitted::Stored(result) => {
-                let answer = Answer::Stored(result);
+                let answer = AnswerLine::Stored(result);
                 let mut shares = vec![read_ahead];
                 shares.extend(cancel.token.run_until_cancelled(self.stored_results.take(answer.bytes())).await);
-                self.writer.send(Outgoing { position, answer, _shares: shares });
+                self.writer.send(Unwritten { position, answer, _shares: shares });
             }
             Admitted::Run(trial) => {
                 let writer = self.writer.clone();
@@ -70,7 +70,7 @@ impl Dispatcher {
                         Err(panic) => trial::crashed(cell, &*panic),
                     };
                     drop(registration);
-                    writer.send(Outgoing { position, answer: Answer::Ran(Box::new(result)), _shares: Vec::new() });
+                    writer.send(Unwritten { position, answer: AnswerLine::Ran(Box::new(result)), _shares: Vec::new() });
                 });
             }
         }

@@ -2,9 +2,9 @@
 //!
 //! A line goes from `reader` through `dispatch` to `writer`. stdin, stdout and stderr each have a thread.
 
-mod allowance;
 mod answer;
 mod blocking;
+mod byte_limit;
 mod cells;
 mod dispatch;
 mod framing;

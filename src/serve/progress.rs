@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::HumanDuration;
 use parking_lot::Mutex;
 
-use super::answer::Answer;
+use super::answer::AnswerLine;
 use super::stderr;
 use super::tally::{Tally, ending};
 use crate::contract::{CheckOutcome, InfrastructureCause, Outcome};
@@ -76,10 +76,10 @@ impl Progress {
 }
 
 /// Problems are warnings, and the rest shows under `-v`.
-pub fn log_answer(answer: &Answer) {
+pub fn log_answer(answer: &AnswerLine) {
     let result = match answer {
-        Answer::Ran(result) | Answer::Stored(result) => result,
-        Answer::Rejected(line) => {
+        AnswerLine::Ran(result) | AnswerLine::Stored(result) => result,
+        AnswerLine::Rejected(line) => {
             if let CheckOutcome::Rejected(rejection) = &line.outcome {
                 log::warn!("line {} is rejected: {}", line.line, rejection.detail);
             }

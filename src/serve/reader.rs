@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::allowance::{Allowance, Share};
+use super::byte_limit::{ByteLimit, Share};
 use super::cells::{Cells, Registration};
 use super::framing::{Framed, Lines};
 use crate::contract::{Line, Refused, Request};
@@ -55,7 +55,7 @@ impl Reader {
     }
 
     fn read(&self, runtime: &Handle, sender: &mpsc::UnboundedSender<io::Result<Received>>) -> io::Result<()> {
-        let allowance = Allowance::new(READ_AHEAD_BYTES);
+        let limit = ByteLimit::new(READ_AHEAD_BYTES);
         for framed in Lines::new(io::stdin()) {
             if self.shutdown.is_cancelled() {
                 break;
@@ -69,10 +69,10 @@ impl Reader {
                 Line::Refused(refused) => Err(refused),
                 Line::Request(request) => self.check(request, number),
             };
-            let read_ahead = runtime.block_on(allowance.take(bytes + OVERHEAD_BYTES));
+            let read_ahead = runtime.block_on(limit.take(bytes + OVERHEAD_BYTES));
             let _ = sender.send(Ok(Received { line: number, read_at: Instant::now(), checked, read_ahead }));
-            // A line that took the whole allowance must not have a second one beside it.
-            drop(runtime.block_on(allowance.take(1)));
+            // A line that took the whole limit must not have a second one beside it.
+            drop(runtime.block_on(limit.take(1)));
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::answer::Answer;
+use super::answer::AnswerLine;
 use crate::contract::Outcome;
 
 #[derive(Clone, Default)]
@@ -19,9 +19,9 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn count(&mut self, answer: &Answer) {
+    pub fn count(&mut self, answer: &AnswerLine) {
         self.written += 1;
-        if let Answer::Stored(_) = answer {
+        if let AnswerLine::Stored(_) = answer {
             self.stored += 1;
         }
         let Some(result) = answer.result() else {

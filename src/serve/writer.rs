@@ -9,8 +9,8 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::allowance::Share;
-use super::answer::Answer;
+use super::answer::AnswerLine;
+use super::byte_limit::Share;
 use super::cells::Cells;
 use super::order::Order;
 use super::progress::log_answer;
@@ -25,18 +25,18 @@ const MAX_FRESH_BYTES: usize = 128 << 20;
 const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 /// An answer on its way out.
-pub struct Outgoing {
+pub struct Unwritten {
     /// Its place among the lines that are owed an answer, from 0.
     pub position: u64,
-    pub answer: Answer,
+    pub answer: AnswerLine,
     /// Given back once it is written.
     pub _shares: Vec<Share>,
 }
 
 #[derive(Clone)]
 pub struct Writer {
-    due: mpsc::Sender<Outgoing>,
-    backlog: Arc<Mutex<Backlog>>,
+    due: mpsc::Sender<Unwritten>,
+    backlog: Arc<Mutex<ByteLimit>>,
 }
 
 /// What the writer's thread tells, as it goes.
@@ -52,11 +52,11 @@ pub struct Listeners {
 /// The end of the writer's thread, which comes once every `Writer` is dropped.
 pub struct Written {
     ended: oneshot::Receiver<io::Result<()>>,
-    backlog: Arc<Mutex<Backlog>>,
+    backlog: Arc<Mutex<ByteLimit>>,
 }
 
-struct Backlog {
-    order: Order<Outgoing>,
+struct ByteLimit {
+    order: Order<Unwritten>,
     /// The answer that all others wait for may be of a trial that has no sandbox yet.
     trials_overtake: bool,
     due_results: usize,
@@ -68,7 +68,7 @@ struct Backlog {
 
 impl Writer {
     pub fn spawn(keep_order: bool, trials_overtake: bool, listeners: Listeners) -> (Self, Written) {
-        let backlog = Arc::new(Mutex::new(Backlog {
+        let backlog = Arc::new(Mutex::new(ByteLimit {
             order: Order::new(keep_order),
             trials_overtake,
             due_results: 0,
@@ -84,7 +84,7 @@ impl Writer {
         (writer, written)
     }
 
-    pub fn send(&self, outgoing: Outgoing) {
+    pub fn send(&self, outgoing: Unwritten) {
         let mut backlog = self.backlog.lock();
         backlog.fresh_bytes += fresh_bytes(&outgoing.answer);
         for due in backlog.order.arrive(outgoing.position, outgoing) {
@@ -95,7 +95,7 @@ impl Writer {
     }
 }
 
-fn write_all(queue: mpsc::Receiver<Outgoing>, backlog: &Mutex<Backlog>, listeners: &Listeners) -> io::Result<()> {
+fn write_all(queue: mpsc::Receiver<Unwritten>, backlog: &Mutex<ByteLimit>, listeners: &Listeners) -> io::Result<()> {
     let mut written = Ok(());
     for outgoing in queue {
         let answer = &outgoing.answer;
@@ -112,7 +112,7 @@ fn write_all(queue: mpsc::Receiver<Outgoing>, backlog: &Mutex<Backlog>, listener
     written
 }
 
-fn write(answer: &Answer, listeners: &Listeners) -> io::Result<()> {
+fn write(answer: &AnswerLine, listeners: &Listeners) -> io::Result<()> {
     if let Err(error) = above_status(|| answer.write()) {
         log::error!("cannot write to stdout, so everything is cancelled: {error}");
         listeners.shutdown.cancel();
@@ -124,12 +124,12 @@ fn write(answer: &Answer, listeners: &Listeners) -> io::Result<()> {
 }
 
 /// Stored results do not count: under `--keep-order` they can be waiting for a trial that has yet to start.
-fn fresh_bytes(answer: &Answer) -> usize {
-    if let Answer::Ran(_) = answer { answer.bytes() } else { 0 }
+fn fresh_bytes(answer: &AnswerLine) -> usize {
+    if let AnswerLine::Ran(_) = answer { answer.bytes() } else { 0 }
 }
 
-impl Backlog {
-    fn remove(&mut self, answer: &Answer) {
+impl ByteLimit {
+    fn remove(&mut self, answer: &AnswerLine) {
         self.writing = None;
         self.due_results -= usize::from(answer.result().is_some());
         self.fresh_bytes -= fresh_bytes(answer);
@@ -159,7 +159,7 @@ impl Written {
     }
 }
 
-async fn stuck(backlog: &Mutex<Backlog>, shutdown: &CancellationToken) {
+async fn stuck(backlog: &Mutex<ByteLimit>, shutdown: &CancellationToken) {
     shutdown.cancelled().await;
     sleep(SIGNAL_DEADLINE - STUCK_AFTER).await;
     loop {
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn results_that_wait_for_an_overtaken_trial_never_hold_it_back() {
         for (trials_overtake, due_results, lags) in [(false, 0, true), (true, 0, false), (true, 1, true)] {
-            let backlog = Backlog {
+            let backlog = ByteLimit {
                 order: Order::new(true),
                 trials_overtake,
                 due_results,

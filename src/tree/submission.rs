@@ -36,7 +36,7 @@ pub struct Candidate {
 }
 
 /// In byte order of path.
-type Files<'a> = BTreeMap<&'a [u8], &'a Entry>;
+type FilesByPath<'a> = BTreeMap<&'a [u8], &'a Entry>;
 
 impl Submission {
     /// `None` if it is too large for an artifact.
@@ -81,8 +81,8 @@ impl Submission {
     }
 
     /// The package's files, with one side of each change.
-    fn files(&self, side: fn(&Change) -> &Option<Entry>) -> Files<'_> {
-        let mut files: Files = self.package.iter().map(|(path, entry)| (path.as_bytes(), entry)).collect();
+    fn files(&self, side: fn(&Change) -> &Option<Entry>) -> FilesByPath<'_> {
+        let mut files: FilesByPath = self.package.iter().map(|(path, entry)| (path.as_bytes(), entry)).collect();
         for (path, change) in &self.changes {
             match side(change) {
                 Some(entry) => files.insert(path, entry),

@@ -22,14 +22,14 @@ const MAX_NEW_PATH_BYTES: usize = MAX_ARTIFACT_BYTES / 2;
 /// In tries of a short pattern: some tens of seconds.
 const MAX_IGNORE_WORK: usize = 2_000_000_000;
 
-pub enum Rules {
+pub enum WalkRules {
     Strict(PackageIgnores),
     Git,
 }
 
 pub struct Walk {
     baseline: Baseline,
-    rules: Rules,
+    rules: WalkRules,
     /// Breadth first, so that nothing under an ignored directory is even listed.
     pub unlisted: VecDeque<Directory>,
     /// The baseline's files that are still there, changed or not.
@@ -53,7 +53,7 @@ pub struct Walked {
 }
 
 impl Walk {
-    pub fn new(baseline: Baseline, rules: Rules) -> Self {
+    pub fn new(baseline: Baseline, rules: WalkRules) -> Self {
         Self {
             baseline,
             rules,
@@ -76,11 +76,11 @@ impl Walk {
         for (directory, listing) in directories.into_iter().zip(listings) {
             match (listing, &self.rules) {
                 (Err(why), _) => self.visit_unlisted(directory, why),
-                (Ok(listing), Rules::Git) => self.visit_as_git(directory, listing, give_up),
-                (Ok(listing), Rules::Strict(_)) => self.visit_strictly(&directory, listing),
+                (Ok(listing), WalkRules::Git) => self.visit_as_git(directory, listing, give_up),
+                (Ok(listing), WalkRules::Strict(_)) => self.visit_strictly(&directory, listing),
             }
         }
-        if matches!(self.rules, Rules::Strict(_)) && self.new_entries > MAX_NEW_ENTRIES_WHEN_STRICT {
+        if matches!(self.rules, WalkRules::Strict(_)) && self.new_entries > MAX_NEW_ENTRIES_WHEN_STRICT {
             self.stop_strictly();
         }
     }
@@ -93,12 +93,12 @@ impl Walk {
 
     fn visit_unlisted(&mut self, directory: Directory, why: Unlisted) {
         match (why, &self.rules) {
-            (Unlisted::TooLarge, Rules::Strict(_)) => self.stop_strictly(),
-            (Unlisted::TooLarge, Rules::Git) => {
+            (Unlisted::TooLarge, WalkRules::Strict(_)) => self.stop_strictly(),
+            (Unlisted::TooLarge, WalkRules::Git) => {
                 self.findings.offend(&directory.path, EntryLimit, "has too many entries to list");
             }
             // Git only warns of it.
-            (Unlisted::Found(_), Rules::Git) if directory.untracked => {
+            (Unlisted::Found(_), WalkRules::Git) if directory.untracked => {
                 self.findings.leave_out(&directory.path, Kind::Directory);
             }
             (Unlisted::Found(kind), _) => self.findings.offend_by_kind(&directory.path, kind),
@@ -209,7 +209,7 @@ impl Walk {
     }
 
     fn visit_entry_strictly(&mut self, directory: &Directory, path: RawPath, stat: Stat) {
-        let Rules::Strict(package_ignores) = &self.rules else { return };
+        let WalkRules::Strict(package_ignores) = &self.rules else { return };
         let text = String::from_utf8_lossy(&path);
         let is_directory = stat.kind == Kind::Directory;
         let is_new =

@@ -15,7 +15,7 @@ use super::guest;
 use super::ignores::{Ignores, Place};
 use super::package_ignores::PackageIgnores;
 use super::repositories::{self, Repository};
-use super::walk::{Rules, Walk, Walked};
+use super::walk::{Walk, WalkRules, Walked};
 use crate::contract::{AgentKind, OurFailure, Request, TreeRules};
 use crate::frames::{Compare, Locate};
 use crate::off_thread::off_thread;
@@ -86,11 +86,11 @@ impl WorkingCopy {
             }
         };
         let rules = match (self.rules, baseline.clone()) {
-            (TreeRules::Git, _) => Rules::Git,
+            (TreeRules::Git, _) => WalkRules::Git,
             (TreeRules::StrictWithPackageIgnores, Baseline::Package(tree)) if self.follows_gitignore => {
-                Rules::Strict(off_thread(move || PackageIgnores::of(&tree)).await)
+                WalkRules::Strict(off_thread(move || PackageIgnores::of(&tree)).await)
             }
-            _ => Rules::Strict(PackageIgnores::default()),
+            _ => WalkRules::Strict(PackageIgnores::default()),
         };
         let reads_gitignore = self.follows_gitignore && !self.judge.is_strict;
         let mut walk = Walk::new(baseline, rules);

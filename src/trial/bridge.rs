@@ -14,7 +14,7 @@ use crate::model::{self, Models};
 use crate::sandbox::{LazyEngine, Pins, Tools};
 
 pub struct Settings {
-    pub models: model::Settings,
+    pub models: model::ModelSettings,
     pub image: Option<String>,
     pub pull: bool,
     pub tools: Option<PathBuf>,

@@ -220,7 +220,7 @@ impl<'a> Pipeline<'a> {
             ending,
             final_state,
             has_untold_oom_kill: self.sandbox.oom_kills() > notes.oom_kills_known,
-            asked_the_model: self.model.record.trajectory().usage().is_some(),
+            asked_the_model: self.model.record().trajectory().usage().is_some(),
         }
     }
 

@@ -18,7 +18,7 @@ pub fn of_course(trial: &Trial, course: Course) -> Report {
     let Course { verdict, work, effective, model } = course;
     let mut report = blank(trial, verdict.err());
     report.effective = effective;
-    report.trajectory = std::mem::take(&mut *model.record.trajectory());
+    report.trajectory = std::mem::take(&mut *model.record().trajectory());
     report.facts.spend = model.spend().normalize();
     report.facts.first_divergence = model.first_divergence().map(|call| Divergence { call });
     if let Some(work) = work {

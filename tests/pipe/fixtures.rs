@@ -150,22 +150,26 @@ fn outcomes() {
     }
 }
 
-/// The response is too large to keep in a result, so this line is made from a recording that is not stored.
+/// These responses are too large to keep in a result, so the lines are made from recordings that are not stored.
 #[test]
-fn oversized_artifact() {
+fn outcomes_of_huge_answers() {
     need!(docker::engine());
-    let request =
-        Request::new("task").set("agent", json!({"max_response_bytes": 9_000_000})).set("limits.storage_mb", 64);
-    let mut recorded: Value =
-        serde_json::from_slice(&std::fs::read(path("golden/candidate.result.jsonl")).unwrap()).unwrap();
-    let trajectory = recorded["artifacts"]["trajectory.json"].as_str().unwrap();
-    recorded["artifacts"]["trajectory.json"] = trajectory.replace("answer = 42", &"x".repeat(8_000_001)).into();
-    let recording = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&recording, recorded.to_string()).unwrap();
-    let lines = stdout(&mut replay(recording.path()), request.to_string());
-    assert_current("golden/oversized_artifact.request.jsonl", &request.to_string());
-    assert_current("golden/oversized_artifact.result.jsonl", &lines);
-    assert_eq!(last_ending(&lines), "oversized_artifact");
+    for (name, answer_bytes, storage_mb) in
+        [("oversized_artifact", 8_000_001, 64), ("storage_exhausted", 8_500_000, 16)]
+    {
+        let request = Request::new("task").set("agent", json!({"max_response_bytes": 9_000_000}));
+        let request = request.set("limits.storage_mb", storage_mb);
+        let mut recorded: Value =
+            serde_json::from_slice(&std::fs::read(path("golden/candidate.result.jsonl")).unwrap()).unwrap();
+        let trajectory = recorded["artifacts"]["trajectory.json"].as_str().unwrap();
+        recorded["artifacts"]["trajectory.json"] = trajectory.replace("answer = 42", &"x".repeat(answer_bytes)).into();
+        let recording = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&recording, recorded.to_string()).unwrap();
+        let lines = stdout(&mut replay(recording.path()), request.to_string());
+        assert_current(&format!("golden/{name}.request.jsonl"), &request.to_string());
+        assert_current(&format!("golden/{name}.result.jsonl"), &lines);
+        assert_eq!(last_ending(&lines), name);
+    }
 }
 
 #[test]

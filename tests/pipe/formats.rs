@@ -1,14 +1,22 @@
 //! What earlier releases stored. `fixtures/formats` is never regenerated.
 #![cfg(target_arch = "x86_64")]
 
+use tempfile::TempDir;
+
 use crate::support::*;
+
+/// The files of `fixtures/formats/<directory>`, and a copy of them that a bridge may write to.
+fn copy_of(directory: &str) -> (Tree, TempDir) {
+    let stored = read_tree(format!("{}/fixtures/formats/{directory}", env!("CARGO_MANIFEST_DIR")).as_ref());
+    let copy = tempfile::tempdir().unwrap();
+    write_files(copy.path(), &stored);
+    (stored, copy)
+}
 
 #[test]
 fn what_the_first_release_stored_still_resumes_and_replays() {
     need!(docker::engine());
-    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
-    let copy = tempfile::tempdir().unwrap();
-    write_files(copy.path(), &stored);
+    let (stored, copy) = copy_of("1");
     let bridge = |option, path| {
         Bridge::offline().path("--routes", copy.path().join("routes.toml")).path(option, copy.path().join(path))
     };
@@ -26,9 +34,7 @@ fn what_the_first_release_stored_still_resumes_and_replays() {
 #[test]
 fn the_first_releases_repository_trials_are_not_run_again_and_replay_to_the_same_end() {
     need!(docker::engine());
-    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats/1").as_ref());
-    let copy = tempfile::tempdir().unwrap();
-    write_files(copy.path(), &stored);
+    let (stored, copy) = copy_of("1");
     docker::try_docker(&["load"], &stored["repository/image.tar"]).unwrap();
     let bridge = |option, path| {
         let bridge = Bridge::offline().path("--routes", copy.path().join("routes.toml")).args(["--keep-order"]);
@@ -72,9 +78,7 @@ fn the_first_releases_recordings_keep_their_rules() {
 #[test]
 fn what_the_second_release_stored_still_resumes_continues_and_replays() {
     need!(docker::engine());
-    let stored = read_tree(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/formats").as_ref());
-    let copy = tempfile::tempdir().unwrap();
-    write_files(copy.path(), &stored);
+    let (stored, copy) = copy_of("");
     docker::try_docker(&["load"], &stored["1/repository/image.tar"]).unwrap();
     let run = |option, path| {
         let bridge = Bridge::offline().path("--routes", copy.path().join("2/routes.toml"));

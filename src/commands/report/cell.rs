@@ -24,7 +24,7 @@ pub struct Study {
 #[derive(Default)]
 pub struct Arm {
     /// By task, and then by the repeat as the cell spells it.
-    pub tasks: BTreeMap<String, BTreeMap<String, Ending>>,
+    pub tasks: BTreeMap<String, BTreeMap<String, CellEnding>>,
     /// Of every attempt, discarded ones too.
     pub cost: Cost,
     /// Verdicts that a later one of the same cell replaced.
@@ -32,7 +32,7 @@ pub struct Arm {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Ending {
+pub enum CellEnding {
     Verdict(Verdict),
     /// An infrastructure failure, by its cause.
     Failed(String),
@@ -88,15 +88,15 @@ impl Study {
     }
 
     /// A cell's last verdict stands, as in a replay. Without one its last failure does, and then its last rejection.
-    pub fn record(&mut self, cell: &CellId, ending: Ending) {
+    pub fn record(&mut self, cell: &CellId, ending: CellEnding) {
         let (task, _, repeat) = cell.parts();
         let arm = self.arm_of(cell);
         let repeats = arm.tasks.entry(task.to_owned()).or_default();
-        let earlier = repeats.entry(repeat.to_owned()).or_insert(Ending::Unfinished);
+        let earlier = repeats.entry(repeat.to_owned()).or_insert(CellEnding::Unfinished);
         if ending.rank() < earlier.rank() {
             return;
         }
-        if matches!(earlier, Ending::Verdict(_)) {
+        if matches!(earlier, CellEnding::Verdict(_)) {
             arm.replaced_verdicts += 1;
         }
         *earlier = ending;
@@ -108,7 +108,7 @@ impl Study {
     }
 }
 
-impl Ending {
+impl CellEnding {
     pub fn verdict(&self) -> Option<&Verdict> {
         match self {
             Self::Verdict(verdict) => Some(verdict),

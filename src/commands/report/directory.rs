@@ -4,20 +4,13 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::cell::{Cost, Ending, Patches, Study};
+use super::cell::{CellEnding, Cost, Patches, Study};
 use super::line::{Line, Outcome, Rewards};
 use crate::contract::CellId;
-use crate::evidence::Totals;
-
-const FORMAT: &str = "pier-bridge-output/1";
-
-#[derive(Deserialize)]
-struct Marker {
-    format: String,
-}
+use crate::evidence::{FormatMarker, Totals};
 
 /// A trial's `cell.json`.
 #[derive(Deserialize)]
@@ -68,15 +61,13 @@ pub fn read(root: &Path, patches: Patches) -> Result<Study> {
 }
 
 fn check_format(root: &Path) -> Result<()> {
-    let marker = fs::read(root.join("pier-bridge.json"))
+    let marker = fs::read(root.join(FormatMarker::FILE))
         .context("it has no pier-bridge.json; pass the --output-dir of a run, or a file of results")?;
     // It is empty while the first run starts.
     if marker.is_empty() {
         return Ok(());
     }
-    let Marker { format } = serde_json::from_slice(&marker).context("pier-bridge.json is damaged")?;
-    ensure!(format == FORMAT, "its format is {format:?}, and this bridge reads {FORMAT}; use a newer bridge");
-    Ok(())
+    FormatMarker::check(&marker)
 }
 
 /// A session at the keyboard is no trial of the study.
@@ -84,7 +75,7 @@ fn is_from_exec(trial: &Path) -> bool {
     read_json(&trial.join("cell.json")).is_some_and(|stored: Stored| !stored.resumable)
 }
 
-fn ending_of(trial: &Path, patches: Patches) -> Result<Ending> {
+fn ending_of(trial: &Path, patches: Patches) -> Result<CellEnding> {
     if patches == Patches::Skip
         && let Some(digest) = read_json::<Digest>(&trial.join("result.json"))
     {
@@ -92,7 +83,7 @@ fn ending_of(trial: &Path, patches: Patches) -> Result<Ending> {
         return Ok(digest.agent_result.metadata.outcome.ending(reward, String::new()));
     }
     match fs::read(trial.join("trial-result.json")) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Ending::Unfinished),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(CellEnding::Unfinished),
         bytes => serde_json::from_slice::<Line>(&bytes?)?.ending(patches),
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use rust_decimal::Decimal;
 use serde::Deserialize;
 
-use super::cell::{Cost, Ending, Patches, Study};
+use super::cell::{CellEnding, Cost, Patches, Study};
 use super::line::Line;
 use crate::contract::{CellId, without_bom};
 use crate::evidence::Spend;
@@ -70,7 +70,7 @@ impl Reader {
         let ending = line.ending(patches)?;
         let cell = match CellId::try_from(line.cell_id.clone().unwrap_or_default()) {
             Ok(cell) => cell,
-            Err(_) if matches!(ending, Ending::Rejected(_)) => {
+            Err(_) if matches!(ending, CellEnding::Rejected(_)) => {
                 self.study.stray_rejections += 1;
                 return Ok(());
             }

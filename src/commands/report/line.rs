@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::cell::{Ending, Patches, Verdict};
+use super::cell::{CellEnding, Patches, Verdict};
 
 /// A `detail` that starts with one of these goes on with the reason's code. `result.json` has that code too, but not in
 /// the first release's results, nor in the small file that a directory is read from.
@@ -58,7 +58,7 @@ pub struct Rewards {
 }
 
 impl Line<'_> {
-    pub fn ending(&self, patches: Patches) -> Result<Ending> {
+    pub fn ending(&self, patches: Patches) -> Result<CellEnding> {
         let mut reward = None;
         if let Some(text) = &self.artifacts.rewards {
             let rewards: Rewards = serde_json::from_str(text).context("reward.json")?;
@@ -74,14 +74,14 @@ impl Line<'_> {
 }
 
 impl Outcome {
-    pub fn ending(&self, reward: Option<f64>, patch: String) -> Ending {
+    pub fn ending(&self, reward: Option<f64>, patch: String) -> CellEnding {
         match self {
-            Self::Candidate { .. } => Ending::Verdict(Verdict { failure: None, reward, patch }),
+            Self::Candidate { .. } => CellEnding::Verdict(Verdict { failure: None, reward, patch }),
             Self::CandidateFailure(failure) => {
-                Ending::Verdict(Verdict { failure: Some(failure.label()), reward, patch })
+                CellEnding::Verdict(Verdict { failure: Some(failure.label()), reward, patch })
             }
-            Self::InfrastructureFailure(failure) => Ending::Failed(failure.label()),
-            Self::Rejected(failure) => Ending::Rejected(failure.cause.clone()),
+            Self::InfrastructureFailure(failure) => CellEnding::Failed(failure.label()),
+            Self::Rejected(failure) => CellEnding::Rejected(failure.cause.clone()),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::cell::{Ending, Study, Verdict};
+use super::cell::{CellEnding, Study, Verdict};
 
 const TASKS_NAMED: usize = 10;
 
@@ -39,7 +39,7 @@ pub fn write(out: &mut impl Write, study: &Study, repeat: Option<u64>) -> io::Re
 }
 
 /// The grader keeps one prediction for each task. The choice never depends on how good a verdict is.
-fn choose(repeats: &BTreeMap<String, Ending>, wanted: Option<u64>) -> Option<&Verdict> {
+fn choose(repeats: &BTreeMap<String, CellEnding>, wanted: Option<u64>) -> Option<&Verdict> {
     let mut verdicts = BTreeMap::new();
     for (repeat, ending) in repeats {
         if let Some(verdict) = ending.verdict() {

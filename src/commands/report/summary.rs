@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use rust_decimal::Decimal;
 use serde::Serialize;
 
-use super::cell::{Arm, Cost, Ending, Study};
+use super::cell::{Arm, CellEnding, Cost, Study};
 use super::statistics::{Interval, interval_of_mean, mean};
 
 const SOLVED: f64 = 1.0;
@@ -114,12 +114,12 @@ impl<'a> ArmSummary<'a> {
 }
 
 impl Trials {
-    fn count(&mut self, ending: &Ending) {
+    fn count(&mut self, ending: &CellEnding) {
         let verdict = match ending {
-            Ending::Verdict(verdict) => verdict,
-            Ending::Failed(cause) => return self.count_unscored(cause.clone()),
-            Ending::Rejected(cause) => return self.count_unscored(format!("rejected: {cause}")),
-            Ending::Unfinished => return self.count_unscored("unfinished".into()),
+            CellEnding::Verdict(verdict) => verdict,
+            CellEnding::Failed(cause) => return self.count_unscored(cause.clone()),
+            CellEnding::Rejected(cause) => return self.count_unscored(format!("rejected: {cause}")),
+            CellEnding::Unfinished => return self.count_unscored("unfinished".into()),
         };
         if let Some(cause) = &verdict.failure {
             *self.failures.entry(cause.clone()).or_default() += 1;
@@ -162,11 +162,11 @@ fn dollars(amount: Decimal) -> f64 {
     amount.to_string().parse().expect("a decimal's text is a number")
 }
 
-fn endings(arm: &Arm) -> impl Iterator<Item = &Ending> {
+fn endings(arm: &Arm) -> impl Iterator<Item = &CellEnding> {
     arm.tasks.values().flat_map(BTreeMap::values)
 }
 
-fn reward(ending: &Ending) -> Option<f64> {
+fn reward(ending: &CellEnding) -> Option<f64> {
     ending.verdict()?.reward
 }
 

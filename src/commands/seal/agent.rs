@@ -13,7 +13,7 @@ const REQUEST_HEADROOM_BYTES: usize = 500_000;
 
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum AgentChoice {
     /// One call, which writes the file `output`
     Completion,
     /// Reads, edits and runs commands
@@ -37,7 +37,7 @@ pub struct AgentFlags {
     provider: Option<String>,
     /// [default: command if ARGV is given, repository for a benchmark, else completion]
     #[arg(long, value_name = "KIND")]
-    agent: Option<Kind>,
+    agent: Option<AgentChoice>,
     /// A variable for the agent's programs; can be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_assignment)]
     env: Vec<(String, String)>,
@@ -106,8 +106,8 @@ struct ModelOptions {
 
 /// The agent that every line gets.
 #[derive(Clone)]
-pub struct Agent {
-    pub kind: Kind,
+pub struct AgentTemplate {
+    pub kind: AgentChoice,
     /// `None` for an agent that calls no model.
     pub route: Option<RouteName>,
     pub env: BTreeMap<String, String>,
@@ -116,36 +116,40 @@ pub struct Agent {
 }
 
 impl AgentFlags {
-    pub fn for_a_repository(&self, routes: &Routes) -> Result<Agent> {
-        let kind = self.kind(Kind::Completion)?;
-        ensure!(kind != Kind::Oracle, "--agent oracle needs a benchmark task, which has a solution");
-        if self.agent.is_none() && kind == Kind::Completion {
+    pub fn for_a_repository(&self, routes: &Routes) -> Result<AgentTemplate> {
+        let kind = self.kind(AgentChoice::Completion)?;
+        ensure!(kind != AgentChoice::Oracle, "--agent oracle needs a benchmark task, which has a solution");
+        if self.agent.is_none() && kind == AgentChoice::Completion {
             log::info!("the default agent, completion, only writes the file `output`; --agent repository edits files");
         }
         self.resolve(kind, routes)
     }
 
-    pub fn for_a_benchmark(&self, routes: &Routes) -> Result<Agent> {
-        let kind = self.kind(Kind::Repository)?;
-        ensure!(kind != Kind::Completion, "--agent completion cannot work in a task's image; use --agent repository");
+    pub fn for_a_benchmark(&self, routes: &Routes) -> Result<AgentTemplate> {
+        let kind = self.kind(AgentChoice::Repository)?;
+        ensure!(
+            kind != AgentChoice::Completion,
+            "--agent completion cannot work in a task's image; use --agent repository"
+        );
         self.resolve(kind, routes)
     }
 
-    fn kind(&self, default: Kind) -> Result<Kind> {
+    fn kind(&self, default: AgentChoice) -> Result<AgentChoice> {
         let has_program = !self.argv.is_empty();
-        let kind = self.agent.unwrap_or(if has_program { Kind::Command } else { default });
+        let kind = self.agent.unwrap_or(if has_program { AgentChoice::Command } else { default });
         ensure!(
-            (kind == Kind::Command) == has_program,
+            (kind == AgentChoice::Command) == has_program,
             "`-- PROGRAM ARGS` goes with --agent command, and only with it"
         );
         Ok(kind)
     }
 
-    fn resolve(&self, kind: Kind, routes: &Routes) -> Result<Agent> {
+    fn resolve(&self, kind: AgentChoice, routes: &Routes) -> Result<AgentTemplate> {
         let env = self.env.iter().cloned().collect();
-        let mut agent = Agent { kind, route: None, env, argv: self.argv.clone(), options: ModelOptions::default() };
+        let mut agent =
+            AgentTemplate { kind, route: None, env, argv: self.argv.clone(), options: ModelOptions::default() };
         // The other two ignore a model and its options, so that one flag turns a study into its dry run.
-        if !matches!(kind, Kind::Oracle | Kind::Nop) {
+        if !matches!(kind, AgentChoice::Oracle | AgentChoice::Nop) {
             agent.route = Some(self.pick_route(routes)?);
             agent.options = self.options.clone().with_defaults(kind);
         }
@@ -177,37 +181,37 @@ impl AgentFlags {
 
 impl ModelOptions {
     /// The wire's own defaults are Assay's, and far smaller.
-    fn with_defaults(mut self, kind: Kind) -> Self {
+    fn with_defaults(mut self, kind: AgentChoice) -> Self {
         self.max_output_tokens.get_or_insert(32_000);
         self.max_response_bytes.get_or_insert(4 << 20);
         self.request_timeout_s.get_or_insert(900.0);
         match kind {
-            Kind::Repository => {
+            AgentChoice::Repository => {
                 let conversation_bytes = *self.max_conversation_bytes.get_or_insert(1_500_000);
                 self.max_request_bytes.get_or_insert(conversation_bytes.saturating_add(REQUEST_HEADROOM_BYTES));
                 self.max_turns.get_or_insert(500);
                 self.max_cost_usd.get_or_insert(10.0);
                 self.command_timeout_s.get_or_insert(600.0);
             }
-            Kind::Command => {
+            AgentChoice::Command => {
                 self.max_request_bytes.get_or_insert(16 << 20);
                 self.max_turns.get_or_insert(1000);
                 self.max_cost_usd.get_or_insert(10.0);
             }
             // More text than this fits no model's context.
-            Kind::Completion => _ = self.max_request_bytes.get_or_insert(4 << 20),
-            Kind::Oracle | Kind::Nop => {}
+            AgentChoice::Completion => _ = self.max_request_bytes.get_or_insert(4 << 20),
+            AgentChoice::Oracle | AgentChoice::Nop => {}
         }
         self
     }
 }
 
-impl Agent {
+impl AgentTemplate {
     /// The `agent` object, with only the members that are set.
     pub fn to_wire(&self) -> serde_json::Value {
         #[derive(Serialize)]
         struct Wire<'a> {
-            kind: Kind,
+            kind: AgentChoice,
             #[serde(skip_serializing_if = "<[_]>::is_empty")]
             argv: &'a [String],
             #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -226,11 +230,11 @@ impl Agent {
     /// The agent and its model, such as `repository-anthropic/claude-haiku-5.5`.
     pub fn label(&self) -> String {
         let name = match self.kind {
-            Kind::Completion => "completion",
-            Kind::Repository => "repository",
-            Kind::Command => self.argv[0].rsplit('/').next().unwrap_or_default(),
-            Kind::Oracle => "oracle",
-            Kind::Nop => "nop",
+            AgentChoice::Completion => "completion",
+            AgentChoice::Repository => "repository",
+            AgentChoice::Command => self.argv[0].rsplit('/').next().unwrap_or_default(),
+            AgentChoice::Oracle => "oracle",
+            AgentChoice::Nop => "nop",
         };
         match &self.route {
             Some(route) => format!("{name}-{}", route.model),

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use globset::{Glob, GlobSet};
 
-use super::agent::Kind;
+use super::agent::AgentChoice;
 use super::line::{Sealer, Task};
 use super::{harbor, rows};
 use crate::contract::CellId;
@@ -159,7 +159,7 @@ fn name_of(directory: &Path) -> Result<String> {
 
 fn list_rows(file: &Path, sealer: &Sealer) -> Result<Vec<Entry<'static>>> {
     ensure!(
-        sealer.agent.kind != Kind::Oracle,
+        sealer.agent.kind != AgentChoice::Oracle,
         "--agent oracle needs a task's directory; SWE-bench's own grader runs the reference patches of rows"
     );
     let rows = rows::read(file).with_context(|| file.display().to_string())?;

@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::contract::{Entry, INSTRUCTION, MAX_LINE_BYTES, Mode, Ref, as_text, entries_digest};
 
-pub type Files = BTreeMap<String, Entry>;
+pub type PackedFiles = BTreeMap<String, Entry>;
 
 /// Leaves anything but a regular file as it is.
 pub fn make_executable(file: &mut Entry) {
@@ -17,13 +17,13 @@ pub fn make_executable(file: &mut Entry) {
     }
 }
 
-pub fn digest(files: &Files) -> Ref {
+pub fn digest(files: &PackedFiles) -> Ref {
     entries_digest(files.iter().map(|(path, file)| (path.as_str(), file)))
 }
 
 /// The package of a task whose repository is in its image.
-pub fn only_instruction(instruction: &str) -> Files {
-    Files::from([(INSTRUCTION.to_owned(), Entry::plain(instruction.to_owned()))])
+pub fn only_instruction(instruction: &str) -> PackedFiles {
+    PackedFiles::from([(INSTRUCTION.to_owned(), Entry::plain(instruction.to_owned()))])
 }
 
 /// Reads UTF-8, without a BOM. `-` is stdin.

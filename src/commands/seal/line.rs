@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Serialize;
 
-use super::agent::Agent;
-use super::files::{Files, digest};
+use super::agent::AgentTemplate;
+use super::files::{PackedFiles, digest};
 use super::limits::LimitFlags;
 use crate::commands::Failed;
 use crate::contract::{
@@ -21,7 +21,7 @@ const REPEAT_DIGITS: usize = 20;
 /// What all the lines of one `seal` share.
 pub struct Sealer<'a> {
     pub routes: &'a Routes,
-    pub agent: Agent,
+    pub agent: AgentTemplate,
     pub limits: &'a LimitFlags,
     /// `--image`, which wins over a task's own.
     pub image: Option<&'a str>,
@@ -34,11 +34,11 @@ pub struct Task {
     pub limits: Limits,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub environment: Option<Environment>,
-    pub package: Files,
+    pub package: PackedFiles,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub verifier: Option<Verifier>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub solution: Option<Files>,
+    pub solution: Option<PackedFiles>,
     /// Goes into the oracle's `agent.env`.
     #[serde(skip)]
     pub solution_env: Variables,
@@ -55,7 +55,7 @@ pub struct Verifier {
     pub collect: Vec<Collect>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub separate: Option<SeparateVerifier>,
-    pub files: Files,
+    pub files: PackedFiles,
 }
 
 /// A line that `check` accepts.
@@ -75,7 +75,7 @@ pub struct Sealed {
 
 impl Task {
     /// A task that nothing grades.
-    pub fn ungraded(limits: Limits, environment: Option<Environment>, package: Files) -> Self {
+    pub fn ungraded(limits: Limits, environment: Option<Environment>, package: PackedFiles) -> Self {
         Self { limits, environment, package, verifier: None, solution: None, solution_env: Variables::new() }
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::agent::Kind;
+use super::agent::AgentChoice;
 use super::line::{Sealer, Task};
 use super::{directory, files, withheld};
 use crate::contract::{CellId, Environment, bytes_on_tmpfs};
@@ -60,7 +60,7 @@ pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()>
     let Some(cell) = &flags.cell_id else { bail!("a repository needs --cell-id, such as demo:a:w0") };
     let instruction = flags.read_task()?;
     let mut package = read(root, &flags.directory).with_context(|| root.display().to_string())?;
-    let runs_commands = sealer.agent.kind != Kind::Completion;
+    let runs_commands = sealer.agent.kind != AgentChoice::Completion;
     let limits =
         sealer.limits.for_a_repository(bytes_on_tmpfs(package.values().map(|file| &file.content)), runs_commands);
     package.extend(files::only_instruction(&instruction));
@@ -69,7 +69,7 @@ pub fn seal(root: &Path, flags: &RepositoryFlags, sealer: &Sealer) -> Result<()>
     sealer.print(cell, sealed)
 }
 
-fn read(root: &Path, options: &directory::Options) -> Result<files::Files> {
+fn read(root: &Path, options: &directory::Options) -> Result<files::PackedFiles> {
     let root = root.canonicalize()?;
     if let Some(directory) = root.ancestors().find(|directory| withheld::is_withheld(directory)) {
         bail!("{} holds a benchmark task's tests or solution, which no model may see", directory.display());

@@ -76,7 +76,7 @@ pub fn as_text(content: &[u8]) -> Option<&str> {
 }
 
 /// An entry as it was written, before it is checked.
-pub enum Content {
+pub enum WireEntry {
     Text(String),
     Object(Box<EntryObject>),
 }
@@ -114,13 +114,13 @@ pub enum EntryError {
     Members,
 }
 
-impl TryFrom<Content> for Entry {
+impl TryFrom<WireEntry> for Entry {
     type Error = EntryError;
 
-    fn try_from(wire: Content) -> Result<Self, EntryError> {
+    fn try_from(wire: WireEntry) -> Result<Self, EntryError> {
         let object = match wire {
-            Content::Text(text) => return Ok(Self::plain(text)),
-            Content::Object(object) => *object,
+            WireEntry::Text(text) => return Ok(Self::plain(text)),
+            WireEntry::Object(object) => *object,
         };
         let content = match (object.text, object.base64, object.symlink, object.directory) {
             (Some(text), None, None, None) => text.into_bytes(),
@@ -164,27 +164,28 @@ impl Serialize for Entry {
     }
 }
 
-impl<'de> Deserialize<'de> for Content {
+impl<'de> Deserialize<'de> for WireEntry {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct TextOrObject;
         impl<'de> Visitor<'de> for TextOrObject {
-            type Value = Content;
+            type Value = WireEntry;
             fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
                 formatter.write_str(r#"a string, or an object such as {"base64": "..."}"#)
             }
-            fn visit_str<E: Error>(self, text: &str) -> Result<Content, E> {
-                Ok(Content::Text(text.to_owned()))
+            fn visit_str<E: Error>(self, text: &str) -> Result<WireEntry, E> {
+                Ok(WireEntry::Text(text.to_owned()))
             }
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Content, A::Error> {
-                Deserialize::deserialize(MapAccessDeserializer::new(map)).map(Content::Object)
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<WireEntry, A::Error> {
+                Deserialize::deserialize(MapAccessDeserializer::new(map)).map(WireEntry::Object)
             }
         }
         deserializer.deserialize_any(TextOrObject)
     }
 }
 
-impl JsonSchema for Content {
+impl JsonSchema for WireEntry {
     fn schema_name() -> Cow<'static, str> {
+        // The name that the published schema has.
         "Content".into()
     }
 
@@ -198,7 +199,7 @@ mod tests {
     use super::*;
 
     fn read(json: &str) -> Result<Entry, EntryError> {
-        serde_json::from_str::<Content>(json).unwrap().try_into()
+        serde_json::from_str::<WireEntry>(json).unwrap().try_into()
     }
 
     #[test]

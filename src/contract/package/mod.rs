@@ -6,7 +6,7 @@ mod tree;
 use std::fmt;
 use std::sync::Arc;
 
-pub use entry::{Content, Entry, Mode, as_text};
+pub use entry::{Entry, Mode, WireEntry, as_text};
 pub use tree::{Tree, entries_digest, files_digest, has_directory, package_digest, tree_digest};
 
 use super::digest::Ref;
@@ -21,7 +21,7 @@ pub const MAX_FILES: usize = 100_000;
 /// Names under which graders keep what a model must not see.
 pub const WITHHELD_SEGMENTS: [&str; 3] = ["hidden_tests", "hidden-tests", "reference_solutions"];
 
-pub type WirePackage = UniqueMap<Content, { MAX_FILES + 1 }>;
+pub type WirePackage = UniqueMap<WireEntry, { MAX_FILES + 1 }>;
 
 pub struct Package {
     pub digest: Ref,
@@ -38,7 +38,7 @@ pub fn bytes_on_tmpfs(files: impl Iterator<Item = impl AsRef<[u8]>>) -> u64 {
 
 impl Package {
     pub(super) fn unseal(wire: WirePackage, claimed: &Ref, bound: bool) -> Result<Self, Rejection> {
-        if bound && let Some((name, _)) = wire.0.iter().find(|(_, content)| !matches!(content, Content::Text(_))) {
+        if bound && let Some((name, _)) = wire.0.iter().find(|(_, content)| !matches!(content, WireEntry::Text(_))) {
             let why = "is an object, such as base64, which only a request without `exchange` may use";
             return Err(invalid("package", name, why));
         }

@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 use rust_decimal::Decimal;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::disk::{length, read_json, write_atomically, write_copy};
+use super::format::FormatMarker;
 use super::journal::{Cell, Fingerprint, Journal, JournalLine};
 use super::trial::{Earlier, Holding, SUMMARY, TrialDirectory};
 use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
@@ -22,8 +22,6 @@ use crate::evidence::ledger::{Ledger, Spend};
 use crate::evidence::{append_line, viewer};
 use crate::off_thread::off_thread;
 
-const FORMAT: &str = "pier-bridge-output/1";
-
 pub struct Store {
     root: PathBuf,
     ledger: Ledger,
@@ -31,18 +29,12 @@ pub struct Store {
     _lock: File,
 }
 
-/// `pier-bridge.json`.
-#[derive(Serialize, Deserialize)]
-struct FormatMarker {
-    format: String,
-}
-
 impl Store {
     pub fn open(root: &Path) -> Result<Arc<Self>> {
         ensure!(root.is_dir() || !root.exists(), "it is not a directory");
         fs::create_dir_all(root)?;
         let root = root.canonicalize()?;
-        let marker = root.join("pier-bridge.json");
+        let marker = root.join(FormatMarker::FILE);
         let lock = File::options().create(true).append(true).open(&marker)?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => bail!("another bridge is using it; wait for that one, or choose another"),
@@ -55,10 +47,9 @@ impl Store {
                 log::warn!("{} has other files, but no earlier run to resume", root.display());
             }
             File::options().create(true).append(true).open(&ledger)?;
-            append_line(&lock, &FormatMarker { format: FORMAT.into() })?;
+            append_line(&lock, &FormatMarker::current())?;
         } else {
-            let FormatMarker { format } = serde_json::from_slice(&marked).context("pier-bridge.json is damaged")?;
-            ensure!(format == FORMAT, "its format is {format:?}, and this bridge reads {FORMAT}; use a newer bridge");
+            FormatMarker::check(&marked)?;
             ensure!(ledger.exists(), "ledger.jsonl is missing; restore it, or create it empty to forget the spend");
         }
         if length(&root.join("config.json")).unwrap_or(0) == 0 {

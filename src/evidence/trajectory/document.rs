@@ -11,7 +11,7 @@ use crate::evidence::call::{Answer, Call};
 use crate::evidence::cut::Cut::{Items, Text};
 use crate::evidence::cut::json_to_fit;
 
-const FORMAT: &str = "pier-bridge-trajectory/2";
+pub const TRAJECTORY_FORMAT: &str = "pier-bridge-trajectory/2";
 
 #[derive(Serialize)]
 struct Document<'a> {
@@ -70,7 +70,7 @@ impl Trajectory {
             events.push(Listed::Stopped { turn, cause, requests: usage.requests });
         }
         let document = Document {
-            format: FORMAT,
+            format: TRAJECTORY_FORMAT,
             messages: &self.messages,
             responses: &self.responses,
             events,

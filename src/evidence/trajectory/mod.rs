@@ -4,6 +4,7 @@ mod document;
 mod history;
 mod turns;
 
+pub use document::TRAJECTORY_FORMAT;
 pub(super) use document::stop_cause;
 pub use history::*;
 pub use turns::TrajectoryFacts;

@@ -1,26 +1,44 @@
 //! Sends a call, and sends it again for as long as it gives nothing.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::{Exchange, Model, Pending, billed};
-use crate::contract::{Fault, OurFailure, Stop};
+use super::shared::{Answered, Pending, Shared};
+use crate::clock::Clock;
+use crate::contract::{AgentKind, Fault, OurFailure, Request, Stop};
 use crate::evidence::{Answer, Call};
-use crate::model::account::{LedgerEntry, Refusal};
+use crate::model::account::{Funds, LedgerEntry, Refusal};
 use crate::model::budget::Reservation;
 use crate::model::errors::Trouble;
-use crate::model::guard::{Failure, Verdict};
+use crate::model::guard::{Failure, Judgement};
+use crate::model::models::{Models, Provider};
 use crate::model::resend::Backoff;
 use crate::model::transport::Head;
 
 /// By then a call has been failing for some seconds.
 const FAILURES_BEFORE_A_WARNING: u32 = 5;
 
+pub struct Live {
+    shared: Arc<Shared>,
+    resends: bool,
+    clock: Arc<Clock>,
+    cancelled: CancellationToken,
+    provider: Arc<Provider>,
+    funds: Arc<Funds>,
+    in_flight: TaskTracker,
+    /// The calls that we kept waiting and whose answers the agent has not heard, by turn.
+    delayed: Mutex<BTreeMap<u32, Stop>>,
+}
+
 /// How one attempt ended, if the trial goes on.
 enum Attempted {
-    Done(Exchange),
+    Done(Answered),
     GaveNothing { pause: Duration, backoff: Backoff, stop: Stop },
 }
 
@@ -30,14 +48,54 @@ struct Reserved {
     run: Reservation,
 }
 
-impl Model {
-    pub(super) async fn send_until_answered(self: &Arc<Self>, pending: Arc<Pending>) -> Result<Exchange, Stop> {
+impl Live {
+    pub fn new(
+        shared: Arc<Shared>,
+        models: &Models,
+        request: &Request,
+        clock: Arc<Clock>,
+        cancelled: CancellationToken,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            resends: request.rules.resends && !matches!(request.agent.kind, AgentKind::Completion { .. }),
+            clock,
+            cancelled,
+            provider: models.provider(&shared.route),
+            funds: models.funds.clone(),
+            in_flight: TaskTracker::new(),
+            delayed: Mutex::default(),
+            shared,
+        })
+    }
+
+    /// The first model name that came back to any trial on this route.
+    pub fn pinned_model(&self) -> &OnceLock<String> {
+        &self.provider.circuit.model
+    }
+
+    pub fn note_heard(&self, turn: u32) {
+        self.delayed.lock().remove(&turn);
+    }
+
+    pub fn first_unheard_delay(&self) -> Option<Stop> {
+        self.delayed.lock().values().next().cloned()
+    }
+
+    /// Waits for every attempt that was sent.
+    pub async fn finish(&self) {
+        self.in_flight.close();
+        self.in_flight.wait().await;
+    }
+
+    pub async fn send_until_answered(self: &Arc<Self>, pending: Pending) -> Result<Answered, Stop> {
+        self.shared.check_size(&pending)?;
+        let pending = Arc::new(pending);
         let mut so_far = Backoff::default();
         loop {
             let reserved = self.reserve(&pending).await?;
             let used_before = self.clock.used();
             match self.spawn_attempt(pending.clone(), reserved, so_far).await? {
-                Attempted::Done(exchange) => return Ok(exchange),
+                Attempted::Done(answered) => return Ok(answered),
                 Attempted::GaveNothing { pause, backoff, stop } => {
                     so_far = backoff;
                     let _stopped = self.clock.hold();
@@ -50,14 +108,14 @@ impl Model {
     }
 
     async fn reserve(&self, pending: &Pending) -> Result<Reserved, Stop> {
-        let own = self.allowance.reserve(pending.worst_case, self.is_blameless()).await?;
+        let own = self.shared.reserve(pending).await?;
         match self.reserve_in_run(pending).await {
             Ok(run) => Ok(Reserved { own, run }),
             Err(Refusal { fault, why }) => {
                 let stop = fault.because(&why);
                 let call = Call::new(pending.turn, pending.request.digest.clone(), Answer::Refused { fault, why });
-                let bill = self.judge(pending, &call).bill;
-                self.record.call(billed(call, bill, 0.into()));
+                let bill = self.shared.judge(pending, &call, self.pinned_model()).bill;
+                self.shared.record_billed(call, bill, 0.into());
                 Err(stop)
             }
         }
@@ -88,7 +146,7 @@ impl Model {
 
     /// A relayed agent's own timeouts run on while we make it wait. If it gives up, `stop` is how the trial ends.
     fn note_delay(&self, turn: u32, stop: Stop) {
-        if self.is_relayed {
+        if self.shared.is_relayed {
             self.delayed.lock().insert(turn, stop);
         }
     }
@@ -101,11 +159,13 @@ impl Model {
         backoff: Backoff,
     ) -> Result<Attempted, Stop> {
         let (sender, receiver) = oneshot::channel();
-        let model = self.clone();
+        let live = self.clone();
         self.in_flight.spawn(async move {
-            let attempted = model.attempt(&pending, reserved, backoff, || sender.is_closed()).await;
-            if let Err(Err(stop @ Stop::Ours(_)) | Ok(Attempted::GaveNothing { stop, .. })) = sender.send(attempted) {
-                model.late_fault.get_or_init(|| stop);
+            let attempted = live.attempt(&pending, reserved, backoff, || sender.is_closed()).await;
+            if let Err(unheard) = sender.send(attempted)
+                && let Some(fault) = our_fault_in(unheard)
+            {
+                live.shared.late_fault.get_or_init(|| fault);
             }
         });
         receiver.await.unwrap_or_else(|_| Err(OurFailure::Exception("panic", "a model call panicked".into()).into()))
@@ -118,7 +178,7 @@ impl Model {
         mut backoff: Backoff,
         is_abandoned: impl Fn() -> bool,
     ) -> Result<Attempted, Stop> {
-        let entry = LedgerEntry::reserve(&self.record, pending.worst_case).await?;
+        let entry = LedgerEntry::reserve(&self.shared.record, pending.worst_case).await?;
         if self.cancelled.is_cancelled() {
             entry.book(Some(0.into())).await;
             return Err(OurFailure::Cancelled.into());
@@ -131,38 +191,39 @@ impl Model {
         let mut call = Call::new(pending.turn, pending.request.digest.clone(), answer);
         call.generation_id = head.generation_id;
         call.late = is_abandoned();
-        let Verdict { bill, ruling } = self.judge(pending, &call);
+        let Judgement { bill, ruling } = self.shared.judge(pending, &call, self.pinned_model());
         let failure = ruling.as_ref().err();
         self.tell_circuit(&call.answer, failure);
-        let halt = self.route.prices().and_then(|_| self.funds.audit(bill.cost, pending.worst_case));
+        let halt = self.shared.route.prices().and_then(|_| self.funds.audit(bill.cost, pending.worst_case));
         let pause = match failure {
             Some(failure) if !call.late && halt.is_none() => self.pause_after(failure, head.retry_after, &mut backoff),
             _ => None,
         };
         call.resent = pause.is_some();
         if call.resent {
-            self.allowance.note_waste(bill.cost.unwrap_or(pending.worst_case));
+            self.shared.allowance.note_waste(bill.cost.unwrap_or(pending.worst_case));
         }
         // Only now may waiting calls go on, since this one may have closed the route.
         reserved.own.settle(bill.cost);
         reserved.run.settle(bill.cost);
 
-        let reply = self.reply(ruling, &call.answer);
-        let index = self.record.call(billed(call, bill, pending.worst_case));
+        let reply = self.shared.reply(ruling, &call.answer);
+        let index = self.shared.record_billed(call, bill, pending.worst_case);
         // Nothing acts on an answer that a crash could still lose, or it would be paid for twice.
-        let journaled = self.record.flushed().await;
+        let journaled = self.shared.record.flushed().await;
         entry.book(bill.cost).await;
         if let Err(why) = journaled {
-            log::debug!("{}: call {} is not in the journal: {why}", self.cell, pending.turn);
+            log::debug!("{}: call {} is not in the journal: {why}", self.shared.cell, pending.turn);
         }
 
-        match (reply, pause, halt) {
-            (Err(stop), Some(pause), _) => Ok(Attempted::GaveNothing { pause, backoff, stop }),
-            (Err(stop @ Stop::Ours(_)), ..) | (_, _, Some(stop)) | (Err(stop), ..) => Err(stop),
-            (Ok(reply), ..) => {
-                Ok(Attempted::Done(Exchange { turn: pending.turn, call: index, tokens: bill.tokens, reply }))
-            }
-        }
+        let reply = match (reply, pause, halt) {
+            (Err(stop), Some(pause), _) => return Ok(Attempted::GaveNothing { pause, backoff, stop }),
+            (Err(ours @ Stop::Ours(_)), _, _) => return Err(ours),
+            // A bill over the worst case outranks whatever the model did with the call.
+            (_, _, Some(halt)) => return Err(halt),
+            (reply, _, None) => reply?,
+        };
+        Ok(Attempted::Done(Answered { turn: pending.turn, call: index, tokens: bill.tokens, reply }))
     }
 
     async fn post(&self, pending: &Pending, head: &mut Head) -> Answer {
@@ -170,7 +231,8 @@ impl Model {
             Ok(client) => client,
             Err(error) => return Answer::Unreachable { why: format!("{error:#}") },
         };
-        let posted = self.cancelled.run_until_cancelled(client.post(&pending.request, &self.limits, head)).await;
+        let post = client.post(&pending.request, &self.shared.limits, head);
+        let posted = self.cancelled.run_until_cancelled(post).await;
         posted.unwrap_or_else(|| Answer::Broken {
             fault: Fault::TransportFailure,
             why: "the trial was cancelled during the call".into(),
@@ -195,7 +257,7 @@ impl Model {
             return None;
         }
         let circuit = &self.provider.circuit;
-        let patience = circuit.patience(self.route.patience());
+        let patience = circuit.patience(self.shared.route.patience());
         let Some(pause) = backoff.after_failure(retry_after, patience) else {
             let is_outage = backoff.first_failure.is_some_and(|since| !circuit.has_answered_since(since));
             // An operator who wants no resending has seen one failure, not an outage.
@@ -205,7 +267,17 @@ impl Model {
             return None;
         };
         let level = if backoff.failures == FAILURES_BEFORE_A_WARNING { log::Level::Warn } else { log::Level::Debug };
-        log::log!(level, "{}: {:?}; sending again for up to {} s", self.cell, failure.words, patience.as_secs_f64());
+        let cell = &self.shared.cell;
+        log::log!(level, "{cell}: {:?}; sending again for up to {} s", failure.words, patience.as_secs_f64());
         Some(pause)
+    }
+}
+
+fn our_fault_in(attempted: Result<Attempted, Stop>) -> Option<Stop> {
+    match attempted {
+        Ok(Attempted::Done(_)) => None,
+        Ok(Attempted::GaveNothing { stop, .. }) => Some(stop),
+        Err(Stop::Model(_)) => None,
+        Err(ours) => Some(ours),
     }
 }

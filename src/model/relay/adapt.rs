@@ -8,8 +8,8 @@ use super::translate;
 use crate::contract::{Fault, Stop};
 use crate::model::api::Api;
 use crate::model::convert::items;
-use crate::model::estimate::Part;
-use crate::model::kind::Kind;
+use crate::model::estimate::PromptPart;
+use crate::model::kind::ProviderKind;
 use crate::model::outgoing::{Body, Outgoing, Release};
 use crate::model::route::Route;
 
@@ -24,18 +24,18 @@ pub fn outgoing(route: &Route, release: Release, cleaned: &mut Cleaned, headers:
         cleaned.remove_fields(|field| route.lacks(field));
     }
     let mut members = match (route.kind, api) {
-        (Kind::Anthropic, Api::Responses) => {
+        (ProviderKind::Anthropic, Api::Responses) => {
             let why = "the agent speaks the Responses API, which Anthropic does not serve; use another agent or route";
             return Err(Fault::ProviderError.because(why));
         }
-        (Kind::Anthropic, Api::Chat) => {
+        (ProviderKind::Anthropic, Api::Chat) => {
             cleaned.remove_fields(|field| !translate::carries(field));
             api = Api::Messages;
             translate::request(&std::mem::take(&mut cleaned.body))
         }
         _ => std::mem::take(&mut cleaned.body),
     };
-    if route.kind == Kind::OpenAi {
+    if route.kind == ProviderKind::OpenAi {
         fit_to_openai(api, &mut members);
     }
     if route.needs_cache_control() && api != Api::Responses && release == Release::Current && !marks_a_cache(&members) {
@@ -44,7 +44,7 @@ pub fn outgoing(route: &Route, release: Release, cleaned: &mut Cleaned, headers:
     let parts = parts(api, &members);
     let mut outgoing =
         Body { api, members, parts, max_output_tokens: cleaned.max_output_tokens }.into_outgoing(route, release);
-    if route.kind == Kind::Anthropic {
+    if route.kind == ProviderKind::Anthropic {
         outgoing.headers = betas(headers);
     }
     Ok(outgoing)
@@ -72,9 +72,9 @@ fn marks_a_cache(value: &Value) -> bool {
     }
 }
 
-fn parts(api: Api, members: &Value) -> Vec<Part> {
+fn parts(api: Api, members: &Value) -> Vec<PromptPart> {
     let preamble = ["system", "instructions", "tools"].into_iter().filter_map(|name| members.get(name));
-    preamble.chain(items(&members[api.history()])).map(|value| Part::of(value.to_string().as_bytes())).collect()
+    preamble.chain(items(&members[api.history()])).map(|value| PromptPart::of(value.to_string().as_bytes())).collect()
 }
 
 /// Anthropic refuses a field of a beta feature without its header. OpenRouter adds those headers itself.

@@ -6,17 +6,17 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use crate::chat::Message;
 
 /// How often each message occurs.
-pub type Counts = HashMap<u64, u32>;
+pub type Occurrences = HashMap<u64, u32>;
 
 #[derive(Default)]
 pub struct History {
-    recorded: Counts,
+    recorded: Occurrences,
 }
 
 impl History {
     /// Keeps of a request's messages those that no earlier request or reply had, and counts them all.
-    pub fn keep_new(&mut self, messages: &mut Vec<Message>) -> Counts {
-        let mut asked = Counts::new();
+    pub fn keep_new(&mut self, messages: &mut Vec<Message>) -> Occurrences {
+        let mut asked = Occurrences::new();
         messages.retain(|message| {
             let key = key(message);
             let count = asked.entry(key).or_default();
@@ -30,7 +30,7 @@ impl History {
     }
 
     /// The agent's next request will bring the reply back.
-    pub fn expect(&mut self, reply: &Message, asked: &Counts) {
+    pub fn expect(&mut self, reply: &Message, asked: &Occurrences) {
         let key = key(reply);
         let recorded = self.recorded.entry(key).or_default();
         *recorded = (*recorded).max(asked.get(&key).unwrap_or(&0) + 1);

@@ -29,7 +29,7 @@ use tokio::time::Instant;
 
 use self::history::History;
 use super::api::Api;
-use super::calls::{Exchange, Model, Reply};
+use super::calls::{Answered, Model, Reply};
 use super::convert::request_messages;
 use super::outgoing::Outgoing;
 use crate::chat::Message;
@@ -69,7 +69,7 @@ enum RelayedBody {
 
 /// How much one connection may send. A little more than is accepted, so that too much is seen as such.
 pub fn connection_bytes(model: &Model) -> usize {
-    2 * model.limits.max_request_bytes + HEAD_BYTES
+    2 * model.limits().max_request_bytes + HEAD_BYTES
 }
 
 /// Runs until a limit or a guard failure ends the trial, so that the agent's own retries cannot spend.
@@ -126,7 +126,7 @@ impl Relay<'_> {
     }
 
     async fn respond(&self, request: hyper::Request<Incoming>, closed_at: &SetOnce<Instant>) -> Result<Response, Stop> {
-        let Model { route, limits, release, .. } = &**self.model;
+        let (route, limits) = (self.model.route(), self.model.limits());
         let (head, body) = request.into_parts();
         // Read first in any case: closing on unread bytes would reset the connection before the answer is read.
         let body = Limited::new(body, limits.max_request_bytes).collect().await;
@@ -144,7 +144,7 @@ impl Relay<'_> {
             Err(malformed) => return Ok(error(400, &malformed.to_string())),
         };
         let messages = request_messages(api, &cleaned.body);
-        let outgoing = match adapt::outgoing(route, *release, &mut cleaned, &head.headers) {
+        let outgoing = match adapt::outgoing(route, self.model.release(), &mut cleaned, &head.headers) {
             Ok(outgoing) => outgoing,
             // The agent has shown that it can use the route, so this must not be a way to escape its score.
             Err(_) if self.model.has_answered() => return Ok(error(400, "the route does not serve this API")),
@@ -195,13 +195,13 @@ impl Relay<'_> {
     }
 
     async fn call(&self, api: Api, mut messages: Vec<Message>, outgoing: Outgoing) -> Result<Relayed, Stop> {
-        let record = &self.model.record;
+        let record = self.model.record();
         let asked = self.history.lock().keep_new(&mut messages);
         for message in messages {
             record.message(message, None);
         }
         let is_translated = outgoing.api != api;
-        let Exchange { turn, call, reply, .. } = self.model.exchange(outgoing).await?;
+        let Answered { turn, call, reply, .. } = self.model.call(outgoing).await?;
         let mut accepted = match reply {
             Reply::Accepted(accepted) => accepted,
             Reply::BadRequest { status, body } => {
@@ -220,7 +220,7 @@ impl Relay<'_> {
         let mut removed = self.removed.lock();
         for name in names {
             if removed.len() < request::MAX_REMOVALS && removed.insert(name.clone()) {
-                self.model.record.event("removed_from_request", name.into());
+                self.model.record().event("removed_from_request", name.into());
             }
         }
     }

@@ -62,14 +62,14 @@ impl Removed {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Malformed {
+pub enum BadBody {
     #[error("the request is not a JSON object: {0}")]
     NoObject(#[from] serde_json::Error),
     #[error("`{0}` must be a list of objects that is not empty")]
     NoHistory(&'static str),
 }
 
-pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, Malformed> {
+pub fn clean(api: Api, bytes: &[u8], max_output_tokens: u32) -> Result<Cleaned, BadBody> {
     let mut fields: Map<String, Value> = serde_json::from_slice(bytes)?;
     let stream = fields.get("stream").is_some_and(|stream| *stream == true);
     let asked_caps = TOKEN_CAPS.iter().filter_map(|name| u32::try_from(fields.get(*name)?.as_u64()?).ok());
@@ -112,13 +112,13 @@ impl Cleaned {
     }
 }
 
-fn clean_history(api: Api, body: &mut Value, removed: &mut Removed) -> Result<(), Malformed> {
+fn clean_history(api: Api, body: &mut Value, removed: &mut Removed) -> Result<(), BadBody> {
     if let (Api::Responses, Some(text)) = (api, body["input"].as_str()) {
         body["input"] = json!([{"role": "user", "content": text}]);
     }
     let history = match body.get_mut(api.history()) {
         Some(Value::Array(items)) if !items.is_empty() && items.iter().all(Value::is_object) => items,
-        _ => return Err(Malformed::NoHistory(api.history())),
+        _ => return Err(BadBody::NoHistory(api.history())),
     };
     for item in history.extract_if(.., |item| !is_inert(item)) {
         removed.note("item", kind(&item));

@@ -7,7 +7,7 @@ use crate::model::api::{Api, is_listed};
 use crate::model::convert::{blocks, items, request_messages};
 use crate::model::guard::Accepted;
 use crate::model::prompt::{Turns, thinking_options};
-use crate::model::response::{Finish, Usage};
+use crate::model::response::{Finish, StatedUsage};
 
 /// The fields of a Chat request that Messages has a place for.
 pub fn carries(field: &str) -> bool {
@@ -64,7 +64,7 @@ pub fn response(Accepted { message, finish, json }: &Accepted) -> Value {
     };
     // Signed blocks stay here: one that came back after the agent had edited its history would be refused.
     let reasoning = Reasoning { content: message.reasoning.text(), ..Reasoning::default() };
-    let tokens = Usage::read(Api::Messages, &json["usage"]).tokens;
+    let tokens = StatedUsage::read(Api::Messages, &json["usage"]).tokens;
     let prompt_tokens = tokens.prompt_tokens.unwrap_or(0);
     let completion_tokens = tokens.completion_tokens.unwrap_or(0);
     json!({

@@ -101,10 +101,10 @@ fn an_unbound_walk_takes_what_git_would() {
         ("a", "a| .GIT git~1/x .gitmodules@=x b\\c", "+b\\\\c -a ?.GIT ?.gitmodules ?a ?git~1/"),
     ];
     for (before, after, expected) in cases {
-        let walk = Walk::new(Baseline::Package(package(before)), Rules::Git);
+        let walk = Walk::new(Baseline::Package(package(before)), WalkRules::Git);
         assert_eq!(outcome(walk, before, after), (expected.into(), None), "{after}");
     }
-    let walk = Walk::new(Baseline::Package(package("a")), Rules::Git);
+    let walk = Walk::new(Baseline::Package(package("a")), WalkRules::Git);
     assert_eq!(outcome(walk, "a", "a!"), (String::new(), Some(CandidateCause::WorkspaceCapturePermission)));
 }
 
@@ -121,11 +121,11 @@ fn a_strict_walk_takes_only_regular_files_with_safe_names() {
         ("a b\\c z@=a", "", Some(Traversal)),
     ];
     for (after, expected, cause) in cases {
-        let walk = Walk::new(Baseline::Package(package(before)), Rules::Strict(PackageIgnores::default()));
+        let walk = Walk::new(Baseline::Package(package(before)), WalkRules::Strict(PackageIgnores::default()));
         let after = format!(".gitignore=*.{{js,map}} {after}");
         assert_eq!(outcome(walk, before, &after), (expected.into(), cause), "{after}");
     }
-    let first_release = Rules::Strict(PackageIgnores::of(&package(before)));
+    let first_release = WalkRules::Strict(PackageIgnores::of(&package(before)));
     let walk = Walk::new(Baseline::Package(package(before)), first_release);
     assert_eq!(outcome(walk, before, "a x.js"), ("-.gitignore ?x.js".into(), None));
 }
@@ -141,7 +141,7 @@ fn what_an_image_has_and_git_ignores_stays_out() {
         (".gitignore=*.so;build/ a build/kept loose".into(), "-kept.so"),
     ];
     for (after, expected) in cases {
-        let walk = Walk::new(image(before, ".gitignore a kept.so build/kept"), Rules::Git);
+        let walk = Walk::new(image(before, ".gitignore a kept.so build/kept"), WalkRules::Git);
         let (words, cause) = outcome(walk, before, &after);
         let changes: Vec<_> = words.split(' ').filter(|word| !word.starts_with('?')).collect();
         assert_eq!((changes.join(" "), cause), (expected.into(), None), "{after}");
@@ -152,6 +152,6 @@ fn what_an_image_has_and_git_ignores_stays_out() {
 fn too_many_new_files_still_leave_the_edits() {
     let long = "x".repeat(2000);
     let after: String = (0..2100).map(|index| format!("data/{long}{index} ")).collect();
-    let walk = Walk::new(Baseline::Package(package("deep/er/a")), Rules::Git);
+    let walk = Walk::new(Baseline::Package(package("deep/er/a")), WalkRules::Git);
     assert_eq!(outcome(walk, "deep/er/a", &(after + "deep/er/a=2")), ("+deep/er/a".into(), Some(EntryLimit)));
 }

@@ -19,7 +19,7 @@ const SUBMODULE_MODE: &[u8] = b"160000 ";
 
 /// Its paths are those within the directory that is sealed.
 #[derive(Default)]
-pub struct Repository {
+pub struct EnclosingRepository {
     /// With their directories.
     tracked: HashSet<PathBuf>,
     submodules: HashSet<PathBuf>,
@@ -30,7 +30,7 @@ pub struct Repository {
     pub starts_here: bool,
 }
 
-impl Repository {
+impl EnclosingRepository {
     /// The one that `directory`, under `root`, lies in.
     pub fn around(root: &Path, directory: &Path) -> Result<Option<Self>> {
         let here = root.join(directory);

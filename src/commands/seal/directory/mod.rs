@@ -13,8 +13,8 @@ use std::rc::Rc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::OFlags;
 
-use self::git::Repository;
-use super::files::Files;
+use self::git::EnclosingRepository;
+use super::files::PackedFiles;
 use super::withheld::is_withheld;
 use crate::contract::{
     Entry, INSTRUCTION, MAX_FILES, MAX_LINE_BYTES, Mode, SCHEMA_VERSION, SafePath, WITHHELD_SEGMENTS,
@@ -35,7 +35,7 @@ pub struct Options {
 }
 
 /// What git would take, by its path in the package.
-pub fn read(root: &Path, options: &Options) -> Result<Files> {
+pub fn read(root: &Path, options: &Options) -> Result<PackedFiles> {
     let root = root.canonicalize()?;
     ensure!(root.is_dir(), "it is not a directory");
     let within_root = |path: &PathBuf| -> PathBuf {
@@ -43,7 +43,7 @@ pub fn read(root: &Path, options: &Options) -> Result<Files> {
     };
     let unmet_includes = options.include.iter().map(within_root).collect();
     let mut walk = Walk { root: &root, unmet_includes, packed: Packed::default(), ignored: Vec::new() };
-    let repository = Rc::new(Repository::around(&root, Path::new(""))?.unwrap_or_default());
+    let repository = Rc::new(EnclosingRepository::around(&root, Path::new(""))?.unwrap_or_default());
     let ignores = repository.outer_ignores.clone();
     let mut unread = vec![Directory { path: PathBuf::new(), repository, ignores, ignored: false }];
     let mut visited = 0;
@@ -61,7 +61,7 @@ pub fn read(root: &Path, options: &Options) -> Result<Files> {
 
 struct Directory {
     path: PathBuf,
-    repository: Rc<Repository>,
+    repository: Rc<EnclosingRepository>,
     ignores: Ignores,
     /// It is ignored, and read only because tracked files lie in it.
     ignored: bool,
@@ -97,7 +97,9 @@ impl Walk<'_> {
         }
         // A submodule has rules of its own.
         let has_own_git = self.root.join(&path).join(".git").symlink_metadata().is_ok();
-        if has_own_git && let Some(inner) = Repository::around(self.root, &path)?.filter(|inner| inner.starts_here) {
+        if has_own_git
+            && let Some(inner) = EnclosingRepository::around(self.root, &path)?.filter(|inner| inner.starts_here)
+        {
             let ignores = inner.outer_ignores.clone();
             return Ok(Some(Directory { path, repository: Rc::new(inner), ignores, ignored: false }));
         }
@@ -127,7 +129,7 @@ impl Walk<'_> {
         Some(why.into())
     }
 
-    fn finish(self) -> Result<Files> {
+    fn finish(self) -> Result<PackedFiles> {
         if let Some(path) = self.unmet_includes.first() {
             bail!("--include {}: no such file was met; give its path within the repository", shown(path));
         }
@@ -146,7 +148,7 @@ impl Walk<'_> {
 
 #[derive(Default)]
 struct Packed {
-    entries: Files,
+    entries: PackedFiles,
     bytes: u64,
 }
 

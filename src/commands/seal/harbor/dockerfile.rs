@@ -2,14 +2,14 @@
 
 use std::ops::Bound::{Included, Unbounded};
 
-use crate::commands::seal::files::{self, Files};
+use crate::commands::seal::files::{self, PackedFiles};
 use crate::contract::{Entry, Mode};
 
 /// What building it would give.
 pub struct Copied {
     pub base_image: String,
     /// What `/tests` would hold.
-    pub tests: Files,
+    pub tests: PackedFiles,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -20,9 +20,9 @@ pub enum NotCopied {
     Missing(String),
 }
 
-pub fn interpret(dockerfile: &str, context: &Files) -> Result<Copied, NotCopied> {
+pub fn interpret(dockerfile: &str, context: &PackedFiles) -> Result<Copied, NotCopied> {
     let mut base_image = None;
-    let mut tests = Files::new();
+    let mut tests = PackedFiles::new();
     for instruction in instructions(dockerfile) {
         let words: Vec<_> = instruction.split_whitespace().collect();
         let Some((keyword, arguments)) = words.split_first() else { continue };
@@ -77,7 +77,7 @@ fn under_tests(path: &str) -> Option<&str> {
 }
 
 /// Returns whether it is understood.
-fn copy(context: &Files, sources: &[&str], target: &str, tests: &mut Files) -> Result<bool, NotCopied> {
+fn copy(context: &PackedFiles, sources: &[&str], target: &str, tests: &mut PackedFiles) -> Result<bool, NotCopied> {
     let Some(inside) = under_tests(target) else { return Ok(false) };
     for source in sources {
         let source = source.trim_start_matches("./").trim_matches('/');
@@ -102,7 +102,7 @@ fn copy(context: &Files, sources: &[&str], target: &str, tests: &mut Files) -> R
 }
 
 /// The files in a directory, by their path from there.
-fn under<'a>(all: &'a Files, directory: &str) -> impl Iterator<Item = (&'a str, &'a Entry)> {
+fn under<'a>(all: &'a PackedFiles, directory: &str) -> impl Iterator<Item = (&'a str, &'a Entry)> {
     let prefix = if matches!(directory, "" | ".") { String::new() } else { format!("{directory}/") };
     let from_prefix = all.range::<str, _>((Included(prefix.as_str()), Unbounded));
     from_prefix.map_while(move |(path, file)| Some((path.strip_prefix(&prefix)?, file)))
@@ -113,7 +113,7 @@ fn join(directory: &str, path: &str) -> String {
 }
 
 /// Returns whether each path is a file that was copied.
-fn make_executable(paths: &[&str], tests: &mut Files) -> bool {
+fn make_executable(paths: &[&str], tests: &mut PackedFiles) -> bool {
     for path in paths {
         let Some(file) = under_tests(path).and_then(|path| tests.get_mut(path)) else { return false };
         files::make_executable(file);

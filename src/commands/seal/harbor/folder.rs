@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use ignore::WalkBuilder;
 
-use crate::commands::seal::files::{self, Files};
+use crate::commands::seal::files::{self, PackedFiles};
 use crate::contract::{Entry, MAX_FILES, MAX_LINE_BYTES, Mode};
 
 const IGNORE_FILE: &str = ".harborignore";
@@ -52,7 +52,7 @@ impl Folder {
     }
 
     /// The files under `name`, by their path from there. A symlink among them stays one, as in Harbor.
-    pub fn read_files(&self, name: &str, selection: Selection) -> Result<Files> {
+    pub fn read_files(&self, name: &str, selection: Selection) -> Result<PackedFiles> {
         ensure!(self.has(name), "it has no {name}/");
         let directory = self.resolve(name)?;
         let mut walk = WalkBuilder::new(&directory);
@@ -60,7 +60,7 @@ impl Folder {
         if selection == Selection::Uploaded {
             walk.add_custom_ignore_filename(IGNORE_FILE).filter_entry(|entry| entry.file_name() != IGNORE_FILE);
         }
-        let mut files = Files::new();
+        let mut files = PackedFiles::new();
         let mut bytes = 0;
         for (count, found) in walk.build().skip(1).enumerate() {
             let found = found?;

@@ -14,8 +14,8 @@ use anyhow::{Context, Result, bail, ensure};
 use self::config::{Artifact, Config, User};
 use self::dockerfile::NotCopied;
 use self::folder::{Folder, Selection};
-use super::agent::{Kind, parse_assignment};
-use super::files::{self, Files};
+use super::agent::{AgentChoice, parse_assignment};
+use super::files::{self, PackedFiles};
 use super::limits::IN_PLACE;
 use super::line::{Sealer, Task, Verifier};
 use crate::contract::{ArtifactPath, Collect, Environment, Limits, RepositorySource, SeparateVerifier, Variables};
@@ -56,7 +56,7 @@ struct Tests {
     /// `None` for the trial's own image.
     image: Option<String>,
     /// Empty if the image has them.
-    files: Files,
+    files: PackedFiles,
 }
 
 pub fn read(directory: &Path, flags: &TaskFlags, sealer: &Sealer) -> Result<Task> {
@@ -95,7 +95,7 @@ impl Reader<'_> {
         let limits = self.limits(environment, timeout_s)?;
         let env = self.fill_in(&environment.env)?;
         let mut task = Task::ungraded(limits, None, files::only_instruction(&instruction));
-        if self.sealer.agent.kind == Kind::Oracle {
+        if self.sealer.agent.kind == AgentChoice::Oracle {
             task.solution = Some(self.scripts("solution", "solve.sh")?);
             task.solution_env = self.fill_in(&solution.env)?;
         }
@@ -144,7 +144,7 @@ impl Reader<'_> {
     }
 
     /// A directory's files, among which `script` must be.
-    fn scripts(&self, directory: &str, script: &str) -> Result<Files> {
+    fn scripts(&self, directory: &str, script: &str) -> Result<PackedFiles> {
         let files = self.folder.read_files(directory, Selection::Uploaded)?;
         with_script(files, directory, script)
     }
@@ -157,7 +157,7 @@ impl Reader<'_> {
             env: self.fill_in(&config.env)?,
             collect: self.collect()?,
             separate: None,
-            files: Files::new(),
+            files: PackedFiles::new(),
         };
         if !self.config.has_separate_verifier() {
             verifier.files = self.scripts("tests", "test.sh")?;
@@ -178,7 +178,7 @@ impl Reader<'_> {
 
     fn separate_tests(&self) -> Result<Tests> {
         if let Some(image) = self.config.verifier.environment.as_ref().and_then(config::Environment::docker_image) {
-            return Ok(Tests { image: Some(image.to_owned()), files: Files::new() });
+            return Ok(Tests { image: Some(image.to_owned()), files: PackedFiles::new() });
         }
         if !self.folder.has("tests/Dockerfile") {
             return Ok(Tests { image: None, files: self.scripts("tests", "test.sh")? });
@@ -196,7 +196,7 @@ impl Reader<'_> {
             self.flags.build,
             "tests/Dockerfile does more than copy the tests, for {why}; pass --build to build it"
         );
-        Ok(Tests { image: Some(build::build(&self.folder.resolve("tests")?)?), files: Files::new() })
+        Ok(Tests { image: Some(build::build(&self.folder.resolve("tests")?)?), files: PackedFiles::new() })
     }
 
     fn copied_tests(&self) -> Result<Result<dockerfile::Copied, NotCopied>> {
@@ -240,7 +240,7 @@ impl Reader<'_> {
 }
 
 /// Harbor makes the script executable, and runs it.
-fn with_script(mut files: Files, directory: &str, script: &str) -> Result<Files> {
+fn with_script(mut files: PackedFiles, directory: &str, script: &str) -> Result<PackedFiles> {
     let name = format!("{directory}/{script}");
     let Some(file) = files.get_mut(script) else { bail!("it has no {name}") };
     check_line_ends(&name, &file.content)?;
