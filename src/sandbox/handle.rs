@@ -83,13 +83,15 @@ impl Sandbox {
     }
 
     /// A second container of the same image, which no agent has touched.
-    pub async fn untouched(&self) -> Result<Self, Loss> {
-        let other = self.start_another(Plan::clone(&self.plan));
-        if let Err(failure) = other.check_limits().await {
-            let why = failure.into_outcome().detail();
-            return Err(Loss::Broken(format!("a second container of the image did not start: {why}")));
-        }
-        Ok(other)
+    pub fn start_untouched(&self) -> Self {
+        self.start_another(Plan::clone(&self.plan))
+    }
+
+    /// `check_limits` for such a container, whose failure is the loss of a trial that is under way.
+    pub async fn check_as_second(&self) -> Result<(), Loss> {
+        let Err(failure) = self.check_limits().await else { return Ok(()) };
+        let why = failure.into_outcome().detail();
+        Err(Loss::Broken(format!("a second container of the image did not start: {why}")))
     }
 
     /// The first step. No agent has run yet, so nothing that goes wrong is the model's doing.

@@ -1,6 +1,6 @@
 //! The final tree: reading it out of a sandbox, and stating it as a patch.
 //!
-//! `working_copy.rs` has the steps. Only it, `guest.rs` and `repositories.rs` wait for a sandbox; the rest is pure.
+//! `working_copy.rs` has the steps. Only it, `guest.rs`, `originals.rs` and `repositories.rs` wait for a sandbox.
 
 mod abandonable;
 mod baseline;
@@ -12,6 +12,7 @@ mod found;
 mod guest;
 mod ignores;
 mod index;
+mod originals;
 mod package_ignores;
 mod patch;
 mod repositories;

@@ -3,23 +3,22 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::abandonable::abandonable;
 use super::baseline::{Baseline, Original, mode_of};
-use super::changes::{Capture, Contents, Judge, Judged, Wanted};
+use super::changes::{Capture, Judge, Judged, Wanted};
 use super::directory::{RawPath, is_repository};
 use super::findings::Offence;
 use super::found::{Found, Survey};
 use super::guest;
 use super::ignores::{Ignores, Place};
+use super::originals::{OpenOriginals, Originals};
 use super::package_ignores::PackageIgnores;
 use super::repositories::{self, Repository};
 use super::walk::{Walk, WalkRules, Walked};
-use crate::contract::{AgentKind, OurFailure, Request, TreeRules};
+use crate::contract::{AgentKind, Request, TreeRules};
 use crate::frames::{Compare, Locate};
 use crate::off_thread::off_thread;
-use crate::sandbox::{Loss, Plan, Sandbox};
+use crate::sandbox::{Loss, Sandbox};
 
 /// A trial's working copy, with what it held before the agent started.
 pub struct WorkingCopy {
@@ -29,17 +28,18 @@ pub struct WorkingCopy {
     follows_gitignore: bool,
     /// Its verifier looks at the sandbox, whatever becomes of the patch.
     is_graded: bool,
-    /// A second container of the image, which starts while the working copy is walked.
-    untouched: Mutex<Option<Sandbox>>,
+    originals: Originals,
 }
 
 impl WorkingCopy {
     /// It must come before the agent starts. Only a repository in place is looked at.
     pub async fn find(sandbox: &Sandbox, request: &Request) -> Result<Self, Loss> {
-        let baseline = if request.environment.in_place() {
-            Baseline::Image(Arc::new(survey(sandbox).await?))
+        let (baseline, originals) = if request.environment.in_place() {
+            let found = survey(sandbox).await?;
+            let originals = Originals::of(sandbox, &found).await?;
+            (Baseline::Image(Arc::new(found)), originals)
         } else {
-            Baseline::Package(request.package.repository.clone())
+            (Baseline::Package(request.package.repository.clone()), Originals::none())
         };
         let rules = if request.environment.in_place() { TreeRules::Git } else { request.rules.tree };
         let writable_prefixes = request.agent.writable_prefixes.clone();
@@ -48,7 +48,7 @@ impl WorkingCopy {
             rules,
             follows_gitignore: !matches!(request.agent.kind, AgentKind::Completion { .. }),
             is_graded: request.verifier.is_some(),
-            untouched: Mutex::default(),
+            originals,
         })
     }
 
@@ -72,18 +72,16 @@ impl WorkingCopy {
         };
         let Some(Offence { detail, .. }) = obstacle else { return Ok(None) };
         // The trial goes on, perhaps for hours.
-        self.untouched.lock().take();
+        self.originals.release();
         Ok(Some(format!("{detail}. Undo or delete what is not part of your work, or list it in .gitignore")))
     }
 
     async fn walk(&self, sandbox: &Sandbox, compare: Compare) -> Result<Walked, Loss> {
         let baseline = self.judge.baseline.clone();
+        self.originals.expect_need(sandbox);
         let compare = match baseline {
             Baseline::Package(_) => compare,
-            Baseline::Image(_) => {
-                self.untouched.lock().get_or_insert_with(|| start_untouched(sandbox));
-                Compare::Nothing
-            }
+            Baseline::Image(_) => Compare::Nothing,
         };
         let rules = match (self.rules, baseline.clone()) {
             (TreeRules::Git, _) => WalkRules::Git,
@@ -106,20 +104,18 @@ impl WorkingCopy {
     }
 
     async fn fetch_and_judge(&self, sandbox: &Sandbox, mut walked: Walked) -> Result<Judged, Loss> {
-        let needs_originals = !self.judge.originals_to_fetch(&walked).is_empty();
-        let untouched = self.untouched.lock().take().filter(|_| needs_originals);
-        if let Some(untouched) = &untouched {
-            untouched.check_limits().await.map_err(did_not_start)?;
-            self.drop_merely_touched(sandbox, untouched, &mut walked).await?;
-        }
+        let originals = if self.judge.originals_to_fetch(&walked).is_empty() {
+            self.originals.release();
+            OpenOriginals::Kept(Arc::default())
+        } else {
+            self.originals.open(sandbox).await?
+        };
+        self.drop_merely_touched(sandbox, &originals, &mut walked).await?;
         let judge = self.judge.clone();
         let walked = off_thread(move || judge.limit(walked)).await;
         let suspects: Wanted = walked.suspects.iter().map(|(path, stat)| (path.clone(), stat.size)).collect();
         let now = guest::fetch(sandbox, &suspects).await?;
-        let originals = match &untouched {
-            Some(untouched) => guest::fetch(untouched, &self.judge.originals_to_fetch(&walked)).await?,
-            None => Contents::new(),
-        };
+        let originals = originals.fetch(&self.judge.originals_to_fetch(&walked)).await?;
         let judge = self.judge.clone();
         Ok(abandonable(move |give_up| judge.judge(walked, &now, &originals, give_up)).await)
     }
@@ -128,31 +124,22 @@ impl WorkingCopy {
     async fn drop_merely_touched(
         &self,
         sandbox: &Sandbox,
-        untouched: &Sandbox,
+        originals: &OpenOriginals,
         walked: &mut Walked,
     ) -> Result<(), Loss> {
         let mut alike = Wanted::new();
         for (path, stat) in &walked.suspects {
-            let is_alike = |original: Original| original.size() == stat.size && original.mode() == mode_of(stat.kind);
-            if self.judge.baseline.file(path).is_some_and(is_alike) {
+            let Some(Original::Found(found)) = self.judge.baseline.file(path) else { continue };
+            if found.size == stat.size && mode_of(found.kind) == mode_of(stat.kind) {
                 alike.push((path.clone(), stat.size));
             }
         }
-        let differing: HashSet<_> = guest::differing(sandbox, untouched, &alike).await?.into_iter().collect();
+        let differing: HashSet<_> = originals.differing(sandbox, &alike).await?.into_iter().collect();
         for (path, _) in alike.iter().filter(|(path, _)| !differing.contains(path)) {
             walked.suspects.remove(path);
         }
         Ok(())
     }
-}
-
-fn start_untouched(sandbox: &Sandbox) -> Sandbox {
-    sandbox.start_another(Plan::clone(&sandbox.plan))
-}
-
-fn did_not_start(failure: OurFailure) -> Loss {
-    let why = failure.into_outcome().detail();
-    Loss::Broken(format!("a second container of the image did not start: {why}"))
 }
 
 async fn survey(sandbox: &Sandbox) -> Result<Found, Loss> {

@@ -62,7 +62,8 @@ impl Grader<'_> {
     async fn run_control(&self, why: &str, files: &mut Files) -> Result<Rewards, OurFailure> {
         log::debug!("{}: the verifier {why}; trying it on the untouched task", self.agents_sandbox.plan.cell);
         let mut control_files = Files::new();
-        let untouched = self.agents_sandbox.untouched().await.map_err(Loss::into_start_failure)?;
+        let untouched = self.agents_sandbox.start_untouched();
+        untouched.check_as_second().await.map_err(Loss::into_start_failure)?;
         let control = self.verify(&untouched, &mut control_files).await;
         for (path, content) in control_files {
             add_file(files, &format!("control/{path}"), content);

@@ -69,6 +69,22 @@ fn nothing_done_to_git_or_to_timestamps_changes_the_patch() {
 }
 
 #[test]
+fn a_small_repository_gives_the_same_patch_without_a_second_container() {
+    let image = need!(image());
+    let edits = "cd /testbed/pkg; chown -R 7:7 .; touch -r kept.so /tmp/then; echo new > kept.so
+        touch -r /tmp/then kept.so; touch a.py; chmod +x one/x; rm two/x; ln -sf one link";
+    let patch_and_containers = |workdir| {
+        let finished = Bridge::offline().image(image).args(["-v"]).run([&in_place("a", workdir, edits)]);
+        let patch = finished.lines[0].ends("candidate").artifact("candidate.patch").replace("/pkg/", "/");
+        (patch, finished.stderr.matches(" started\n").count())
+    };
+    let (patch, containers) = patch_and_containers("/testbed");
+    assert_eq!(patched_paths(&patch), ["kept.so", "link", "one/x", "two/x"]);
+    assert_eq!(containers, 2);
+    assert_eq!(patch_and_containers("/testbed/pkg"), (patch, 1));
+}
+
+#[test]
 fn what_git_ignores_in_the_image_stays_out_and_what_it_tracks_does_not() {
     let image = need!(image());
     let rebuild = "for f in pkg/*.so pkg/new.so build/* build/new local module/*; do echo new > $f; done";
