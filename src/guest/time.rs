@@ -32,7 +32,7 @@ impl Stopwatch {
             meter: Meter::new(quota),
             sampled_at: Instant::now(),
             cpu_used: observe::cpu_used(),
-            period: BUSY_PERIOD / 4,
+            period: BUSY_PERIOD,
             elapsed: Duration::ZERO,
             is_calling: false,
         }
@@ -63,7 +63,7 @@ impl Stopwatch {
         if is_calling != self.is_calling {
             self.catch_up(stream);
             self.is_calling = is_calling;
-            self.period = BUSY_PERIOD / 4;
+            self.period = BUSY_PERIOD;
         }
     }
 

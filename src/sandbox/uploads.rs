@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -13,15 +14,18 @@ use super::loss::Removal;
 use super::volumes::{PackageContent, UploadFailure, Volumes};
 use crate::contract::MIB;
 
-const MAX_PACKAGES: usize = 16;
+const MAX_PACKAGES: usize = 32;
 /// Bounds how much later a trial starts for taking others along. It is about 2,000 small files.
 const MAX_SHARED_BYTES: u64 = 8 * MIB;
+/// Before the first upload, so that the lines that were read with the first one are queued too.
+const GATHERING: Duration = Duration::from_millis(2);
 
 pub struct Uploads {
     pub volumes: Volumes,
     queue: Mutex<VecDeque<Weak<QueuedPackage>>>,
     /// One shared upload at a time, so that packages gather for the next.
     turn: tokio::sync::Mutex<()>,
+    has_begun: AtomicBool,
 }
 
 /// The package of a trial that has no sandbox yet.
@@ -37,7 +41,7 @@ pub struct QueuedPackage {
 
 impl Uploads {
     pub fn new(volumes: Volumes) -> Self {
-        Self { volumes, queue: Mutex::default(), turn: tokio::sync::Mutex::default() }
+        Self { volumes, queue: Mutex::default(), turn: tokio::sync::Mutex::default(), has_begun: false.into() }
     }
 
     pub fn enqueue(self: &Arc<Self>, content: PackageContent) -> Arc<QueuedPackage> {
@@ -77,6 +81,9 @@ impl Uploads {
     }
 
     async fn upload_batch(&self, leader: &Arc<QueuedPackage>) {
+        if !self.has_begun.swap(true, Ordering::Relaxed) {
+            tokio::time::sleep(GATHERING).await;
+        }
         let batch = self.claim_batch(leader);
         let contents = batch.iter().map(|package| package.content.clone()).collect();
         let volumes = self.volumes.fill(contents, &CancellationToken::new()).await;
