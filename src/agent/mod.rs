@@ -69,26 +69,24 @@ impl Actor<'_> {
     }
 }
 
-/// For the two agents that the bridge itself prompts.
-pub fn first_request_bytes(request: &Request, route: &Route) -> Option<usize> {
-    match &request.agent.kind {
+/// Refuses a request whose agent could not make even its first call. Returns that call's bytes, for the two agents
+/// that the bridge itself prompts.
+pub fn check(request: &Request, route: &Route) -> Result<Option<usize>, Rejection> {
+    let bytes = match &request.agent.kind {
         AgentKind::Completion { system_prompt } => {
-            Some(completion::first_request_bytes(request, system_prompt.as_deref(), route))
+            completion::check(request)?;
+            completion::first_request_bytes(request, system_prompt.as_deref(), route)
         }
-        AgentKind::Repository(options) => Some(repository::first_request_bytes(request, options, route)),
-        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => None,
-    }
-}
-
-/// Refuses a request whose agent could not make even its first call.
-pub fn check(request: &Request, route: &Route) -> Result<(), Rejection> {
-    match &request.agent.kind {
-        AgentKind::Completion { .. } => completion::check(request)?,
-        AgentKind::Repository(options) => repository::check(request, options, route)?,
-        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => {}
-    }
+        AgentKind::Repository(options) => {
+            repository::check(request, options, route)?;
+            repository::first_request_bytes(request, options, route)
+        }
+        AgentKind::Command { .. } | AgentKind::Oracle | AgentKind::Nop => return Ok(None),
+    };
     let limit = request.agent.calls.max_request_bytes;
-    let Some(bytes) = first_request_bytes(request, route).filter(|bytes| *bytes > limit) else { return Ok(()) };
+    if bytes <= limit {
+        return Ok(Some(bytes));
+    }
     let other_way = match request.agent.kind {
         AgentKind::Completion { .. } => ", or use the repository agent, which reads files as it needs them",
         _ => "",

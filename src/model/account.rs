@@ -34,17 +34,20 @@ impl Funds {
     }
 
     pub async fn reserve(&self, worst_case: Decimal) -> Result<Reservation, Refusal> {
-        self.budget.reserve(worst_case).await.map_err(|Exhausted { left }| {
-            let mut why = format!("the next call can cost ${worst_case}, and --max-cost has ${left} left");
-            let Spend { booked, reserved } = self.budget.spend();
-            if !reserved.is_zero() {
-                why += &format!(" (${booked} is billed, and ${reserved} is reserved for calls of unknown cost)");
-            }
-            match &self.halt {
-                Some(halt) => halt.get_or_init(|| Refusal { fault: Fault::BudgetExhausted, why }).clone(),
-                None => Refusal { fault: Fault::RunBudget, why },
-            }
-        })
+        self.budget.reserve(worst_case).await.map_err(|exhausted| self.refuse(worst_case, exhausted))
+    }
+
+    /// Under `--halt`, this stops all spending.
+    pub fn refuse(&self, worst_case: Decimal, Exhausted { left }: Exhausted) -> Refusal {
+        let mut why = format!("the next call can cost ${worst_case}, and --max-cost has ${left} left");
+        let Spend { booked, reserved } = self.budget.spend();
+        if !reserved.is_zero() {
+            why += &format!(" (${booked} is billed, and ${reserved} is reserved for calls of unknown cost)");
+        }
+        match &self.halt {
+            Some(halt) => halt.get_or_init(|| Refusal { fault: Fault::BudgetExhausted, why }).clone(),
+            None => Refusal { fault: Fault::RunBudget, why },
+        }
     }
 
     /// Under `--halt`, a charge that its reservation does not vouch for stops all spending.

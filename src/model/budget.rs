@@ -53,16 +53,23 @@ impl Budget {
 
     /// Waits while only other reservations are in the way.
     pub async fn reserve(self: &Arc<Self>, amount: Decimal) -> Result<Reservation, Exhausted> {
-        if let Some(cap) = self.cap {
+        if self.cap.is_some() {
             let _turn = self.queue.lock().await;
             let _ = self.books.subscribe().wait_for(|books| self.is_decided(books, amount)).await;
-            let left = cap - self.books.borrow().spent.total();
-            if amount > left {
-                return Err(Exhausted { left: left.max(Decimal::ZERO).normalize() });
-            }
+            self.check_covers(amount)?;
         }
         self.books.send_modify(|books| books.held += amount);
         Ok(Reservation { budget: self.clone(), amount, charge: Spend::default() })
+    }
+
+    /// Goes by the calls that have ended, so a failure is final.
+    pub fn check_covers(&self, amount: Decimal) -> Result<(), Exhausted> {
+        let Some(cap) = self.cap else { return Ok(()) };
+        let left = cap - self.books.borrow().spent.total();
+        if amount > left {
+            return Err(Exhausted { left: left.max(Decimal::ZERO).normalize() });
+        }
+        Ok(())
     }
 
     /// For a call that was paid for without a reservation.

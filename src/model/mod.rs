@@ -30,6 +30,7 @@ mod route;
 mod routes;
 mod transport;
 
+pub use account::Refusal;
 pub use calls::{Model, Turn};
 pub use models::{ModelSettings, Models};
 pub use prompt::{Encoded, Prompt};

@@ -9,7 +9,7 @@ use rust_decimal::Decimal;
 use serde_json::json;
 use tokio::sync::OnceCell;
 
-use super::account::Funds;
+use super::account::{Funds, Refusal};
 use super::circuit::Circuit;
 use super::key::Key;
 use super::replay::Replay;
@@ -72,6 +72,24 @@ impl Models {
     /// Why `--halt` has stopped all spending.
     pub fn halt(&self) -> Option<Fault> {
         self.funds.halt().map(|refusal| refusal.fault)
+    }
+
+    /// Why a trial's first call is sure not to be sent. Without its size, only a closed route tells.
+    pub fn refusal_of_first_call(
+        &self,
+        route: &Arc<Route>,
+        request: &Request,
+        request_bytes: Option<usize>,
+    ) -> Option<Refusal> {
+        if self.replaying() {
+            return None;
+        }
+        if let Some(why) = self.provider(route).circuit.why_closed() {
+            return Some(Refusal { fault: Fault::RouteClosed, why: why.into() });
+        }
+        let worst_case = route.worst_case(request_bytes?, request.agent.calls.max_output_tokens);
+        let exhausted = self.funds.budget.check_covers(worst_case).err()?;
+        Some(self.funds.refuse(worst_case, exhausted))
     }
 
     pub fn replaying(&self) -> bool {

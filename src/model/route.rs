@@ -73,7 +73,7 @@ impl Route {
     }
 
     /// The most that a trial's first call can cost.
-    fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
+    pub(super) fn worst_case(&self, request_bytes: usize, max_output_tokens: u32) -> Decimal {
         let prompt_tokens = Size { bytes: request_bytes, parts: Vec::new() }.most_tokens();
         self.prices().unwrap_or_default().worst_case(prompt_tokens, CacheLife::Usual, max_output_tokens)
     }

@@ -38,13 +38,13 @@ impl Dispatcher {
             let answer = AnswerLine::Rejected(self.bridge.models.routes.without_keys(refused).at(line));
             self.writer.send(Unwritten { position, answer, _shares: vec![read_ahead] });
         };
-        let Checked { request, route, cancel, registration } = match checked {
+        let Checked { request, vetted, cancel, registration } = match checked {
             Ok(checked) => checked,
             Err(refused) => return reject(refused, read_ahead),
         };
         let cell = request.cell.clone();
         let admitted = match self.cells.check_unused(&cell) {
-            Ok(()) => self.bridge.admit(*request, route, read_at, &cancel).await,
+            Ok(()) => self.bridge.admit(*request, vetted, read_at, &cancel).await,
             Err(duplicate) => Err(duplicate),
         };
         let admitted = match admitted {

@@ -12,8 +12,7 @@ use super::byte_limit::{ByteLimit, Share};
 use super::cells::{Cells, Registration};
 use super::framing::{Framed, Lines};
 use crate::contract::{Line, Refused, Request};
-use crate::model::Route;
-use crate::trial::{self, Bridge, Cancel};
+use crate::trial::{self, Bridge, Cancel, Vetted};
 
 const READ_AHEAD_BYTES: usize = 64 << 20;
 /// What a waiting line takes up besides its own bytes.
@@ -30,7 +29,7 @@ pub struct Received {
 /// A request that `check` would accept.
 pub struct Checked {
     pub request: Box<Request>,
-    pub route: Arc<Route>,
+    pub vetted: Vetted,
     pub cancel: Cancel,
     pub registration: Registration,
 }
@@ -78,12 +77,12 @@ impl Reader {
     }
 
     fn check(&self, request: Box<Request>, line: u64) -> Result<Checked, Refused> {
-        let route = match trial::check(&self.bridge.models.routes, &request) {
-            Ok(route) => route,
+        let vetted = match trial::check(&self.bridge.models.routes, &request) {
+            Ok(vetted) => vetted,
             Err(rejection) => return Err(Refused { cell_id: Some(request.cell.to_string()), rejection }),
         };
         let cancel = Cancel::new(&self.shutdown);
         let registration = self.cells.register(&request.cell, line, cancel.token.clone());
-        Ok(Checked { request, route, cancel, registration })
+        Ok(Checked { request, vetted, cancel, registration })
     }
 }

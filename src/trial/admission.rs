@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::admitted::Trial;
+use super::admitted::{Trial, Vetted};
 use super::bridge::Bridge;
 use super::cancel::Cancel;
 use super::checks::{check, check_bound_image, check_engine_has_room, check_first_call, check_for_a_live_run};
@@ -15,7 +15,7 @@ use super::runtime::Whereabouts;
 use crate::agent;
 use crate::contract::{OurFailure, Rejection, Request, TrialResult};
 use crate::evidence::Store;
-use crate::model::Route;
+use crate::model::Refusal;
 
 pub enum Admitted {
     Run(Trial),
@@ -28,20 +28,20 @@ impl Bridge {
     pub async fn admit(
         self: &Arc<Self>,
         request: Request,
-        route: Arc<Route>,
+        vetted: Vetted,
         read_at: Instant,
         cancel: &Cancel,
     ) -> Result<Admitted, Rejection> {
         match &self.store {
             Some(_) => Store::check_name(&request.cell)?,
-            None => self.check_can_spend(&request, &route)?,
+            None => self.check_can_spend(&request, &vetted)?,
         }
         let whereabouts = tokio::select! {
             biased;
             whereabouts = self.locate(&request, read_at) => whereabouts,
             () = cancel.token.cancelled() => Err(OurFailure::Cancelled),
         };
-        let mut trial = self.new_trial(request, route, &whereabouts);
+        let mut trial = self.new_trial(request, vetted, &whereabouts);
         if self.store.is_some() {
             if !cancel.token.is_cancelled()
                 && let Some(stored) = trial.stored_result().await?
@@ -49,7 +49,7 @@ impl Bridge {
                 return Ok(Admitted::Stored(Box::new(stored)));
             }
             // Only now, since a stored cell needs no key.
-            self.check_can_spend(&trial.request, &trial.route)?;
+            self.check_can_spend(&trial.request, &trial.vetted)?;
         }
         check_bound_image(&trial)?;
         if let Ok(whereabouts) = whereabouts {
@@ -61,10 +61,10 @@ impl Bridge {
 
     /// For `exec`, which adds a session to a cell whatever is stored for it. It does wait for a pull.
     pub async fn admit_session(self: &Arc<Self>, request: Request) -> Result<Trial, Rejection> {
-        let route = check(&self.models.routes, &request)?;
-        self.check_can_spend(&request, &route)?;
+        let vetted = check(&self.models.routes, &request)?;
+        self.check_can_spend(&request, &vetted)?;
         let whereabouts = self.locate(&request, Instant::now()).await;
-        let mut trial = self.new_trial(request, route, &whereabouts);
+        let mut trial = self.new_trial(request, vetted, &whereabouts);
         if let Ok(whereabouts) = whereabouts {
             check_engine_has_room(&trial.request, &whereabouts.engine)?;
             trial.order_images(whereabouts);
@@ -77,12 +77,12 @@ impl Bridge {
     /// The request's `configuration.json`. It needs the engine, whose absence is the outer error, but no key.
     pub async fn configuration(self: &Arc<Self>, request: Request) -> Result<Result<Value, Rejection>, OurFailure> {
         let check = if self.models.replaying() { check } else { check_for_a_live_run };
-        let route = match check(&self.models.routes, &request) {
-            Ok(route) => route,
+        let vetted = match check(&self.models.routes, &request) {
+            Ok(vetted) => vetted,
             Err(rejection) => return Ok(Err(rejection)),
         };
         let whereabouts = self.locate(&request, Instant::now()).await;
-        let mut trial = self.new_trial(request, route, &whereabouts);
+        let mut trial = self.new_trial(request, vetted, &whereabouts);
         if trial.runtime.is_err() {
             trial.order_images(whereabouts?);
             trial.receive_images().await;
@@ -93,12 +93,12 @@ impl Bridge {
         }
     }
 
-    fn check_can_spend(&self, request: &Request, route: &Route) -> Result<(), Rejection> {
+    fn check_can_spend(&self, request: &Request, vetted: &Vetted) -> Result<(), Rejection> {
         if self.models.replaying() {
             return Ok(());
         }
-        self.models.check_key(route, request)?;
-        check_first_call(request, route)
+        self.models.check_key(&vetted.route, request)?;
+        check_first_call(request, vetted)
     }
 
     async fn locate(&self, request: &Request, waiting_since: Instant) -> Result<Whereabouts, OurFailure> {
@@ -118,7 +118,7 @@ impl Bridge {
     fn new_trial(
         self: &Arc<Self>,
         mut request: Request,
-        route: Arc<Route>,
+        vetted: Vetted,
         whereabouts: &Result<Whereabouts, OurFailure>,
     ) -> Trial {
         if self.models.recorded_by_first_release(&request.cell) {
@@ -128,7 +128,7 @@ impl Bridge {
             request.rules.continues = false;
         }
         let runtime = whereabouts.as_ref().map_err(OurFailure::clone).and_then(Whereabouts::known_runtime);
-        let mut trial = Trial { bridge: self.clone(), request: Arc::new(request), route, runtime, pull: None };
+        let mut trial = Trial { bridge: self.clone(), request: Arc::new(request), vetted, runtime, pull: None };
         trial.settle_workdir();
         trial
     }
@@ -156,7 +156,7 @@ impl Trial {
     pub(super) async fn admit_after_pull(&mut self) -> Result<Option<TrialResult>, OurFailure> {
         let Some(pull) = &self.pull else { return Ok(None) };
         pull.turn().await;
-        self.check_run_goes_on()?;
+        self.check_run_goes_on().await?;
         self.receive_images().await;
         // The line was accepted, so it is owed a result, and this one is neither stored nor scored.
         let too_late = |rejection: Rejection| OurFailure::ContainerStart(rejection.detail);
@@ -165,15 +165,28 @@ impl Trial {
     }
 
     /// A run that has stopped must not pull hundreds of images, only to fail on each.
-    fn check_run_goes_on(&self) -> Result<(), OurFailure> {
-        if let Some(why) = self.bridge.store.as_ref().and_then(|store| store.failure()) {
+    async fn check_run_goes_on(&self) -> Result<(), OurFailure> {
+        let Self { bridge, request, vetted, .. } = self;
+        if let Some(why) = bridge.store.as_ref().and_then(|store| store.failure()) {
             return Err(OurFailure::Exception("output_directory", why.into()));
         }
-        match self.bridge.models.halt() {
-            Some(fault) if self.request.agent.calls_a_model() => {
-                Err(OurFailure::Fault(fault, "--halt has stopped all spending, so the image was not pulled".into()))
-            }
-            _ => Ok(()),
+        if !request.agent.calls_a_model() {
+            return Ok(());
+        }
+        let not_pulled =
+            |fault, why: &str| Err(OurFailure::Fault(fault, format!("{why}, so the image was not pulled")));
+        if let Some(fault) = bridge.models.halt() {
+            return not_pulled(fault, "--halt has stopped all spending");
+        }
+        // Its journal may have every answer that it needs.
+        if let Some(store) = &bridge.store
+            && store.has_begun(&request.cell).await
+        {
+            return Ok(());
+        }
+        match bridge.models.refusal_of_first_call(&vetted.route, request, vetted.first_request_bytes) {
+            Some(Refusal { fault, why }) => not_pulled(fault, &why),
+            None => Ok(()),
         }
     }
 

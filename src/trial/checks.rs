@@ -1,39 +1,37 @@
 //! What can be known to fail before a trial starts.
 
-use std::sync::Arc;
-
-use super::admitted::Trial;
+use super::admitted::{Trial, Vetted};
 use crate::agent;
 use crate::contract::RejectionCause::{ImageMismatch, UnsupportedLimits};
 use crate::contract::{AgentKind, Limits, MIB, Rejection, Request};
-use crate::model::{Route, Routes};
+use crate::model::Routes;
 use crate::sandbox::Engine;
 use crate::tree::check_bound_package;
 
 /// All that can be judged without an engine, a key or a network.
-pub fn check_for_a_live_run(routes: &Routes, request: &Request) -> Result<Arc<Route>, Rejection> {
-    let route = check(routes, request)?;
-    check_first_call(request, &route)?;
-    Ok(route)
+pub fn check_for_a_live_run(routes: &Routes, request: &Request) -> Result<Vetted, Rejection> {
+    let vetted = check(routes, request)?;
+    check_first_call(request, &vetted)?;
+    Ok(vetted)
 }
 
 /// The part of that which also holds for a stored or replayed cell, which spends nothing.
-pub fn check(routes: &Routes, request: &Request) -> Result<Arc<Route>, Rejection> {
+pub fn check(routes: &Routes, request: &Request) -> Result<Vetted, Rejection> {
     let route = routes.find(&request.route)?;
     for (field, limits) in request.all_limits() {
         check_engine_can_set(field, limits, &request.agent.kind)?;
     }
     check_repository_fits(request)?;
-    agent::check(request, &route)?;
+    let first_request_bytes = agent::check(request, &route)?;
     check_bound_package(request)?;
-    Ok(route)
+    Ok(Vetted { route, first_request_bytes })
 }
 
-pub(super) fn check_first_call(request: &Request, route: &Route) -> Result<(), Rejection> {
+pub(super) fn check_first_call(request: &Request, vetted: &Vetted) -> Result<(), Rejection> {
     if !request.agent.calls_a_model() {
         return Ok(());
     }
-    route.check_first_call(request, agent::first_request_bytes(request, route).unwrap_or(0))
+    vetted.route.check_first_call(request, vetted.first_request_bytes.unwrap_or(0))
 }
 
 fn check_engine_can_set(field: &str, limits: &Limits, agent: &AgentKind) -> Result<(), Rejection> {

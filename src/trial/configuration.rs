@@ -51,7 +51,7 @@ pub fn configuration(trial: &Trial) -> Value {
     });
     serde_json::json!(Configuration {
         package_digest: &request.package.digest,
-        route: request.agent.calls_a_model().then_some(&trial.route),
+        route: request.agent.calls_a_model().then_some(&trial.vetted.route),
         limits: &request.limits,
         network_policy: &request.network_policy,
         agent: &request.agent,

@@ -24,7 +24,7 @@ mod slots;
 mod verdict;
 
 pub use admission::Admitted;
-pub use admitted::Trial;
+pub use admitted::{Trial, Vetted};
 pub use bridge::{Bridge, Settings};
 pub use cancel::Cancel;
 pub use checks::{check, check_for_a_live_run};

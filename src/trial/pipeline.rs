@@ -73,10 +73,11 @@ impl<'a> Pipeline<'a> {
         record: Arc<Record>,
         cancel: &'a Cancel,
     ) -> Self {
-        let Trial { bridge, request, route, .. } = trial;
+        let Trial { bridge, request, vetted, .. } = trial;
         let clock = Arc::new(Clock::new(request.limits.timeout()));
         let sandbox = Sandbox::start(runtime.engine.clone(), plan, package, clock.clone(), permits);
-        let model = Model::new(&bridge.models, route.clone(), request, record, clock.clone(), cancel.token.clone());
+        let model =
+            Model::new(&bridge.models, vetted.route.clone(), request, record, clock.clone(), cancel.token.clone());
         Self { trial, runtime, cancel, clock, sandbox, model }
     }
 

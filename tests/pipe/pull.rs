@@ -292,3 +292,18 @@ fn identity_and_exec_pull_too_and_a_bound_request_is_held_to_its_image() {
     assert_eq!(image_id(&session.lines[0]), id);
     registry.assert_nothing_is_left();
 }
+
+#[test]
+fn a_run_that_can_send_no_call_stops_pulling() {
+    let registry = need!(Registry::start());
+    let ids: Vec<_> = (0..12).map(|task| registry.publish(&format!("t{task}"), "1")).collect();
+    let requests: Vec<_> = (0..12).map(|n| on(&registry, &format!("s{n}"), &format!("t{n}"))).collect();
+    let no_key = Mock::always(Reply::error("401 Unauthorized", "Scripted: no such key."));
+    for (options, ending) in [(&["--max-cost", "0.001"][..], "run_budget"), (&[], "route_closed")] {
+        let finished = registry.bridge(&no_key).args(["--jobs", "1", "--keep-order"]).args(options).run(&requests);
+        assert!(finished.lines[11].ends(ending).detail().contains("was not pulled"));
+        let pulled = ids.iter().filter(|id| registry.requests(&format!("/blobs/{id}")) > 0).count();
+        assert!(pulled <= 6, "{ending}: {pulled}");
+        registry.assert_nothing_is_left();
+    }
+}

@@ -79,6 +79,12 @@ impl Store {
         }
     }
 
+    /// Whether an earlier attempt at the cell has left anything.
+    pub async fn has_begun(&self, cell: &CellId) -> bool {
+        let directory = self.root.join(cell.trial_name());
+        off_thread(move || directory.exists()).await
+    }
+
     /// The cell's stored result, unless it has to run (again). What follows from that result is mended.
     pub async fn resume(
         self: &Arc<Self>,
