@@ -14,7 +14,8 @@ const SHOWN_LINES: usize = 20;
 pub fn build(context: &Path) -> Result<String> {
     log::info!("building {}", context.display());
     let printed = docker(Command::new("docker").args(["build", "--quiet", "--force-rm", "."]).current_dir(context))?;
-    let id = printed.lines().last().unwrap_or_default().to_owned();
+    // Podman prints the digits alone.
+    let id = format!("sha256:{}", printed.lines().last().unwrap_or_default().trim_start_matches("sha256:"));
     let id = Ref::try_from(id).map_err(anyhow::Error::msg).context("`docker build` printed no image id")?;
     let tag = format!("{REPOSITORY}:{}", &id.hex()[..16]);
     docker(Command::new("docker").args(["tag", &id.to_string(), &tag]))?;
