@@ -195,8 +195,11 @@ impl Options {
     async fn engine_and_image(&self) -> Result<(Arc<Engine>, Arc<Image>)> {
         let pins = self.pull.then(|| Pins::open(None)).transpose()?;
         let engine = Engine::connect(None, pins.map(Arc::new)).await?;
-        let image = engine.image(self.image.as_deref()).await?;
-        Ok((engine, image))
+        let image = engine.image(self.image.as_deref()).await;
+        if image.is_err() {
+            engine.close(Duration::from_secs(20)).await;
+        }
+        Ok((engine, image?))
     }
 
     fn settings(&self) -> Result<Settings> {

@@ -277,6 +277,7 @@ fn identity_and_exec_pull_too_and_a_bound_request_is_held_to_its_image() {
     let id = registry.publish("a", "1");
     let bridge = || registry.bridge(&mock).image(&registry.name("a"));
     assert_eq!(bridge().args(["identity"]).feed("").lines[0]["bridge_image_digest"], id);
+    assert_eq!(registry.bridge(&mock).image(&registry.name("absent")).args(["identity"]).feed("").code, Some(1));
     registry.assert_nothing_is_left();
 
     let requests = [Request::new("same").bound(&id), Request::new("other").bound(&request::reference(""))];
