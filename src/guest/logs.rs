@@ -95,9 +95,8 @@ impl LogWatcher {
             room = room.saturating_sub(bytes);
             self.sent.insert(name, Sent { stamp, bytes });
         }
-        if complete {
-            earlier.into_keys().for_each(|name| stream.send(&FromGuest::LogRemoved(name)));
-        }
+        // Also those that no longer fit into the listing, or they would take the room of later ones.
+        earlier.into_keys().for_each(|name| stream.send(&FromGuest::LogRemoved(name)));
     }
 }
 
