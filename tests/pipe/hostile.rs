@@ -133,7 +133,8 @@ fn timeouts() {
         ),
         case("closed-output", [("exec >&- 2>&-; sleep 999", "error: "), ALIVE], "candidate"),
         case("stopped", [("kill -STOP $$", "error: "), ALIVE], "candidate"),
-        case("stopper", [("(while :; do kill -STOP -1; done) &", ""), ("sleep 0.1", "error: ")], "candidate"),
+        // It waits, or it could stop the shell that starts it.
+        case("stopper", [("(sleep 1; while :; do kill -STOP -1; done) &", ""), ("sleep 2.5", "error: ")], "candidate"),
         case("fork-bomb", [("f() { f | f; }; f 2>/dev/null; sleep 99", ""), ALIVE], "candidate"),
         case(
             "background-fork-bomb",

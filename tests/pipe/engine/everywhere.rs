@@ -5,6 +5,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 
 use crate::hostile::{ALIVE, case, check};
+use crate::registry::Registry;
 use crate::support::*;
 
 const PATIENCE: Duration = Duration::from_secs(240);
@@ -78,4 +79,29 @@ fn a_kill_from_outside_is_not_scored_and_a_killed_bridge_leaves_nothing() {
     assert!(docker::leftovers(bridge.pid()).len() >= 3);
     bridge.signal(Signal::KILL);
     eventually("nothing is left", PATIENCE, || docker::leftovers(bridge.pid()).is_empty());
+}
+
+#[test]
+fn tools_reach_the_agent_and_its_work_reaches_a_separate_verifier() {
+    let image = need!(docker::shell());
+    let tools = tempfile::tempdir().unwrap();
+    write_files(tools.path(), [("answer", "42\n")]);
+    let test = "#!/bin/bash\ngrep -q 42 /bin/answer && [ ! -e /stray ] && echo 1 > /logs/verifier/reward.txt";
+    let request = Request::command("a", "cp /.pier/tools/answer .; touch /stray")
+        .in_place(image)
+        .set("environment.workdir", "/bin")
+        .set("verify", true)
+        .set("verifier", json!({"files": {"test.sh": test}, "separate": {"artifacts": [{"path": "/bin/answer"}]}}));
+    let line = Bridge::offline().path("--tools", &tools).one(&request);
+    assert_eq!(line.ends("candidate").json("reward.json")["reward"], 1.0);
+    assert_eq!(line.artifact("candidate_files/answer"), "42\n");
+}
+
+#[test]
+fn a_pulled_image_is_removed_again() {
+    let registry = need!(Registry::start());
+    registry.publish("a", "1");
+    let request = Request::new("a").set("environment.image", registry.name("a"));
+    registry.bridge(&Mock::always(mock::answer("done"))).one(&request).ends("candidate");
+    registry.assert_nothing_is_left();
 }

@@ -166,7 +166,8 @@ fn an_images_own_settings_have_no_effect_but_its_env() {
         "VOLUME /data/ /scratch /workspace/cache /tmp/nested",
         "USER 0:0",
         "WORKDIR /nowhere",
-        "ENV FROM_IMAGE=yes HOME=/root",
+        "ENV FROM_IMAGE=yes",
+        "ENV HOME=/root",
     ];
     let image = docker::import("odd", &files, &instructions);
     let script = "echo $FROM_IMAGE $HOME $(id -u):$(id -g); ls -A . /scratch /workspace /workspace/cache; cat /data/kept; \
