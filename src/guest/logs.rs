@@ -1,6 +1,6 @@
 //! Mirrors `/logs/agent` to the bridge as it is written, so that logs survive the sandbox's sudden death.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::OwnedFd;
@@ -95,8 +95,12 @@ impl LogWatcher {
             room = room.saturating_sub(bytes);
             self.sent.insert(name, Sent { stamp, bytes });
         }
-        // Also those that no longer fit into the listing, or they would take the room of later ones.
-        earlier.into_keys().for_each(|name| stream.send(&FromGuest::LogRemoved(name)));
+        // A crowded directory's listing changes from look to look, and what drops out must not keep its room.
+        // A directory that the walk no longer reaches keeps what was sent of it.
+        let reached: BTreeSet<_> = self.sent.keys().map(|name| Path::new(name).parent()).collect();
+        for name in earlier.into_keys().filter(|name| complete || reached.contains(&Path::new(name).parent())) {
+            stream.send(&FromGuest::LogRemoved(name));
+        }
     }
 }
 
