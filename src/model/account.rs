@@ -37,8 +37,17 @@ impl Funds {
         self.budget.reserve(worst_case).await.map_err(|exhausted| self.refuse(worst_case, exhausted))
     }
 
+    /// For a call that is not due yet. Under `--halt` it must wait its turn, since its refusal ends the calls before it.
+    pub fn early_refusal(&self, worst_case: Decimal) -> Option<Refusal> {
+        if self.halt.is_some() {
+            return None;
+        }
+        let exhausted = self.budget.check_covers(worst_case).err()?;
+        Some(self.refuse(worst_case, exhausted))
+    }
+
     /// Under `--halt`, this stops all spending.
-    pub fn refuse(&self, worst_case: Decimal, Exhausted { left }: Exhausted) -> Refusal {
+    fn refuse(&self, worst_case: Decimal, Exhausted { left }: Exhausted) -> Refusal {
         let mut why = format!("the next call can cost ${worst_case}, and --max-cost has ${left} left");
         let Spend { booked, reserved } = self.budget.spend();
         if !reserved.is_zero() {

@@ -81,15 +81,15 @@ impl Models {
         request: &Request,
         request_bytes: Option<usize>,
     ) -> Option<Refusal> {
-        if self.replaying() {
+        // A bound trial can end by its own cap first, which is scored.
+        if self.replaying() || !request.rules.forgives {
             return None;
         }
         if let Some(why) = self.provider(route).circuit.why_closed() {
             return Some(Refusal { fault: Fault::RouteClosed, why: why.into() });
         }
         let worst_case = route.worst_case(request_bytes?, request.agent.calls.max_output_tokens);
-        let exhausted = self.funds.budget.check_covers(worst_case).err()?;
-        Some(self.funds.refuse(worst_case, exhausted))
+        self.funds.early_refusal(worst_case)
     }
 
     pub fn replaying(&self) -> bool {

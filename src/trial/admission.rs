@@ -164,7 +164,7 @@ impl Trial {
         self.stored_result().await.map_err(too_late)
     }
 
-    /// A run that has stopped must not pull hundreds of images, only to fail on each.
+    /// A run that has stopped must not pull hundreds of images, only to fail on each. Failing here gives up the pull.
     async fn check_run_goes_on(&self) -> Result<(), OurFailure> {
         let Self { bridge, request, vetted, .. } = self;
         if let Some(why) = bridge.store.as_ref().and_then(|store| store.failure()) {

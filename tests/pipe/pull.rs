@@ -307,4 +307,13 @@ fn a_run_that_can_send_no_call_stops_pulling() {
         assert!(pulled <= 6, "{ending}: {pulled}");
         registry.assert_nothing_is_left();
     }
+
+    // A line that the cap cannot pay for halts the run only in its turn.
+    let dear = on(&registry, "dear", "t0").set("agent", json!({"max_output_tokens": 100_000, "max_cost_usd": 100}));
+    let healthy = mock();
+    let halting = registry.bridge(&healthy).args(["--jobs", "1", "--keep-order", "--halt", "--max-cost", "0.05"]);
+    let mut lines: Vec<_> = (0..6).map(|n| on(&registry, &format!("s{n}"), "t0")).collect();
+    lines.push(dear);
+    let finished = halting.run(&lines);
+    assert_eq!((finished.lines[0].ending(), finished.lines[6].ending()), ("candidate", "budget_exhausted"));
 }
