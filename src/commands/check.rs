@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::Failed;
+use super::failed::Failed;
 use crate::contract::{CheckOutcome, CheckedLine, Line, Refused, Rejection, Request};
 use crate::model::Routes;
 use crate::serve::{Cells, Framed, Lines, write_line};

@@ -1,17 +1,13 @@
 //! `pier-bridge configuration`: what each request would run with, without running it.
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::Failed;
+use super::failed::Failed;
 use crate::contract::{Line, Refused};
-use crate::serve::{Lines, write_line};
+use crate::serve::{CLEAN_UP_TIME, Lines, write_line};
 use crate::trial::{Bridge, Settings};
-
-/// For what `--pull` has pulled.
-const CLEAN_UP_TIME: Duration = Duration::from_secs(20);
 
 pub async fn run(settings: Settings) -> Result<ExitCode> {
     // A running bridge may hold the output directory, which has no say in a configuration.

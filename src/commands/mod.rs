@@ -5,6 +5,7 @@ mod check;
 mod configuration;
 mod exec;
 mod export;
+mod failed;
 mod qualify;
 mod report;
 mod seal;
@@ -13,17 +14,17 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Args, Parser, Subcommand};
 use rust_decimal::Decimal;
 
+use self::failed::Failed;
 use crate::contract::{Effective, Identity};
 use crate::model::{self, Routes};
 use crate::sandbox::{self, Engine, Image, Pins};
-use crate::serve::{self, write_line};
+use crate::serve::{self, CLEAN_UP_TIME, write_line};
 use crate::trial::{Bridge, Settings};
 
 /// Runs LLM coding trials in no-network Docker sandboxes.
@@ -117,16 +118,6 @@ enum Command {
     Janitor { owner: String },
 }
 
-/// An error that is no fault of the options: exit status 1, not 2.
-#[derive(Debug)]
-struct Failed;
-
-impl std::fmt::Display for Failed {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("failed")
-    }
-}
-
 pub fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|mut error| {
         let stray = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
@@ -171,7 +162,7 @@ fn run(Cli { command, options }: Cli) -> Result<ExitCode> {
         Some(Command::Configuration) => block_on(configuration::run(options.settings()?)),
         Some(Command::Identity) => block_on(async {
             let (engine, image) = options.engine_and_image().await.context(Failed)?;
-            engine.close(Duration::from_secs(20)).await;
+            engine.close(CLEAN_UP_TIME).await;
             write_line(&Identity::with_image(image.id.clone()))?;
             Ok(ExitCode::SUCCESS)
         }),
@@ -197,7 +188,7 @@ impl Options {
         let engine = Engine::connect(None, pins.map(Arc::new)).await?;
         let image = engine.image(self.image.as_deref()).await;
         if image.is_err() {
-            engine.close(Duration::from_secs(20)).await;
+            engine.close(CLEAN_UP_TIME).await;
         }
         Ok((engine, image?))
     }

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::{Ref, package_digest};
+use super::digest::Ref;
+use super::package::package_digest;
 
 /// What `pier-bridge identity` prints.
 #[derive(Serialize, JsonSchema)]

@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::RejectionCause::{InvalidJson, InvalidRequest};
+use super::rejection::Refused;
+use super::rejection::RejectionCause::{InvalidJson, InvalidRequest};
+use super::request::{Request, TrialRequest};
 use super::strict::Object;
-use super::{Refused, Request, TrialRequest};
 
 pub const MAX_LINE_BYTES: usize = 256 << 20;
 

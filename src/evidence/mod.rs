@@ -8,6 +8,7 @@ mod call;
 mod cut;
 mod facts;
 mod ledger;
+mod lines;
 mod store;
 mod trajectory;
 mod viewer;
@@ -19,10 +20,3 @@ pub use facts::*;
 pub use ledger::*;
 pub use store::*;
 pub use trajectory::*;
-
-/// Appends a JSON line in one write.
-fn append_line(mut file: &std::fs::File, value: &impl serde::Serialize) -> std::io::Result<()> {
-    let mut line = serde_json::to_vec(value)?;
-    line.push(b'\n');
-    std::io::Write::write_all(&mut file, &line)
-}

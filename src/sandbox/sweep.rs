@@ -4,7 +4,7 @@
 //! next bridge's start-up sweep does it.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
@@ -21,10 +21,9 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::client::{Client, status};
-use super::pull::Claims;
 
 pub const JANITOR_COMMAND: &str = "janitor";
-const OWNER_LABEL: &str = "pier-bridge.owner";
+pub const OWNER_LABEL: &str = "pier-bridge.owner";
 /// An agent and its verifier have a day each, so what another machine's bridge made longer ago than this is abandoned.
 const ABANDONED_AFTER_S: i64 = 7 * 24 * 3600;
 
@@ -86,24 +85,7 @@ fn dismiss(janitor: Option<&Child>) {
     }
 }
 
-/// The janitor process. Its stdin ends when the bridge does, and without a word if the bridge did not clean up.
-pub async fn janitor(owner: &str) -> Result<()> {
-    if std::io::stdin().read(&mut [0])? > 0 {
-        return Ok(());
-    }
-    let client = Client::connect().await?;
-    let claims = Claims::new(client.clone(), HashMap::from([(OWNER_LABEL.to_owned(), owner.to_owned())]));
-    let interrupted_pulls = claims.interrupted_pulls().await;
-    // More than once, since the engine may still be working on a create that the bridge had sent.
-    for pause_ms in [0, 200, 500, 1000, 3000] {
-        sleep(Duration::from_millis(pause_ms)).await;
-        let _ = sweep_owner(&client, owner).await;
-        let _ = claims.remove_after_crash(&interrupted_pulls).await;
-    }
-    Ok(())
-}
-
-async fn sweep_owner(client: &Client, owner: &str) -> Result<()> {
+pub async fn sweep_owner(client: &Client, owner: &str) -> Result<()> {
     sweep(client, &format!("{OWNER_LABEL}={owner}"), |_, _| true).await
 }
 

@@ -23,7 +23,7 @@ pub use blocking::Blocking;
 pub use cells::Cells;
 pub use framing::{Framed, Lines, write_line};
 use parking_lot::Mutex;
-pub use shutdown::Shutdown;
+pub use shutdown::{CLEAN_UP_TIME, Shutdown};
 pub use stderr::install_logger;
 
 use self::dispatch::Dispatcher;

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 pub(super) const SIGNAL_DEADLINE: Duration = Duration::from_millis(4700);
 /// `timeout`, systemd and a closing terminal each send two signals at once, which ask for one orderly end.
 const ECHO: Duration = Duration::from_millis(100);
-const CLEAN_UP_TIME: Duration = Duration::from_secs(20);
+pub const CLEAN_UP_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Default)]
 pub struct Shutdown {

@@ -36,7 +36,7 @@ pub struct Unwritten {
 #[derive(Clone)]
 pub struct Writer {
     due: mpsc::Sender<Unwritten>,
-    backlog: Arc<Mutex<ByteLimit>>,
+    backlog: Arc<Mutex<Backlog>>,
 }
 
 /// What the writer's thread tells, as it goes.
@@ -52,10 +52,10 @@ pub struct Listeners {
 /// The end of the writer's thread, which comes once every `Writer` is dropped.
 pub struct Written {
     ended: oneshot::Receiver<io::Result<()>>,
-    backlog: Arc<Mutex<ByteLimit>>,
+    backlog: Arc<Mutex<Backlog>>,
 }
 
-struct ByteLimit {
+struct Backlog {
     order: Order<Unwritten>,
     /// The answer that all others wait for may be of a trial that has no sandbox yet.
     trials_overtake: bool,
@@ -68,7 +68,7 @@ struct ByteLimit {
 
 impl Writer {
     pub fn spawn(keep_order: bool, trials_overtake: bool, listeners: Listeners) -> (Self, Written) {
-        let backlog = Arc::new(Mutex::new(ByteLimit {
+        let backlog = Arc::new(Mutex::new(Backlog {
             order: Order::new(keep_order),
             trials_overtake,
             due_results: 0,
@@ -95,7 +95,7 @@ impl Writer {
     }
 }
 
-fn write_all(queue: mpsc::Receiver<Unwritten>, backlog: &Mutex<ByteLimit>, listeners: &Listeners) -> io::Result<()> {
+fn write_all(queue: mpsc::Receiver<Unwritten>, backlog: &Mutex<Backlog>, listeners: &Listeners) -> io::Result<()> {
     let mut written = Ok(());
     for outgoing in queue {
         let answer = &outgoing.answer;
@@ -128,7 +128,7 @@ fn fresh_bytes(answer: &AnswerLine) -> usize {
     if let AnswerLine::Ran(_) = answer { answer.bytes() } else { 0 }
 }
 
-impl ByteLimit {
+impl Backlog {
     fn remove(&mut self, answer: &AnswerLine) {
         self.writing = None;
         self.due_results -= usize::from(answer.result().is_some());
@@ -159,7 +159,7 @@ impl Written {
     }
 }
 
-async fn stuck(backlog: &Mutex<ByteLimit>, shutdown: &CancellationToken) {
+async fn stuck(backlog: &Mutex<Backlog>, shutdown: &CancellationToken) {
     shutdown.cancelled().await;
     sleep(SIGNAL_DEADLINE - STUCK_AFTER).await;
     loop {
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn results_that_wait_for_an_overtaken_trial_never_hold_it_back() {
         for (trials_overtake, due_results, lags) in [(false, 0, true), (true, 0, false), (true, 1, true)] {
-            let backlog = ByteLimit {
+            let backlog = Backlog {
                 order: Order::new(true),
                 trials_overtake,
                 due_results,

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
-use super::Failed;
+use super::failed::Failed;
 use crate::agent::{agent_name, traced_agents};
 use crate::contract::{CellId, TrialResult};
 use crate::evidence::Store;

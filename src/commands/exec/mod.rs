@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::Failed;
+use super::failed::Failed;
 use crate::contract::{Line, MAX_LINE_BYTES, Refused, Rejection, Request, TrialResult, parse_line, without_bom};
 use crate::model::Routes;
 use crate::serve::{Shutdown, write_line};

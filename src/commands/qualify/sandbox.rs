@@ -4,9 +4,9 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
-use super::conclude;
+use super::requests;
 use crate::clock::Clock;
 use crate::contract::{Effective, Request, Stop};
 use crate::frames::{GUEST, Program, Run};
@@ -19,7 +19,7 @@ const SIGNALS: &str = "an AppArmor, SELinux or seccomp profile keeps a sandbox f
 const USERS: &str = "a rootless engine needs 65,536 ids for this user in /etc/subuid and /etc/subgid";
 
 pub async fn probe(engine: &Arc<Engine>, image: &Arc<Image>) -> Result<Effective> {
-    let request = super::request_with_package()?;
+    let request = requests::with_package()?;
     let sandbox = start(engine, image, &request).await?;
     network(&sandbox).await?;
     files(&sandbox).await?;
@@ -50,7 +50,7 @@ async fn remove(engine: &Engine, sandbox: &Sandbox) -> Result<()> {
 }
 
 async fn in_place(engine: &Arc<Engine>, image: &Arc<Image>) -> Result<()> {
-    let sandbox = start(engine, image, &super::request_in_place()?).await?;
+    let sandbox = start(engine, image, &requests::in_place()?).await?;
     network(&sandbox).await?;
     expect(&sandbox, "writable root", ["write", "/pier-bridge-probe"], "ok", PLAIN_ENGINE).await?;
     expect(&sandbox, "read-only mounts", ["write", "/.pier/file"], "Read-only", PLAIN_ENGINE).await?;
@@ -137,4 +137,12 @@ fn command(program: &str, argument: &str, timeout: Duration) -> Run {
 
 fn failed(probe: &str, stop: Stop) -> anyhow::Error {
     anyhow!("the {probe} probe: {}", stop.into_outcome().detail())
+}
+
+fn conclude(probe: &str, holds: bool, seen: impl std::fmt::Debug, remedy: &str) -> Result<()> {
+    if !holds {
+        bail!("the {probe} probe saw {seen:?}; {remedy}");
+    }
+    log::debug!("{probe}: ok, saw {seen:?}");
+    Ok(())
 }

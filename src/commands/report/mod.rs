@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::cell::{Patches, Study};
 use self::summary::Summary;
-use super::Failed;
+use super::failed::Failed;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::agent::AgentTemplate;
 use super::files::{PackedFiles, digest};
 use super::limits::LimitFlags;
-use crate::commands::Failed;
+use crate::commands::failed::Failed;
 use crate::contract::{
     CellId, Collect, Environment, Limits, Line, MAX_LINE_BYTES, Ref, Rejection, RouteName, SCHEMA_VERSION,
     SeparateVerifier, Variables, parse_line,

@@ -19,7 +19,8 @@ use crate::contract::RejectionCause::{DuplicateCell, InvalidRequest};
 use crate::contract::{CellId, Rejection, Request, TrialResult};
 use crate::evidence::artifacts::Report;
 use crate::evidence::ledger::{Ledger, Spend};
-use crate::evidence::{append_line, viewer};
+use crate::evidence::lines::append_line;
+use crate::evidence::viewer;
 use crate::off_thread::off_thread;
 
 pub struct Store {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tokio_util::sync::CancellationToken;
 
-use super::earlier::Earlier;
+use super::earlier::Journaled;
 use super::live::Live;
 use super::replayed::Replayed;
 use super::shared::{Answered, Pending, Reply, Shared};
@@ -31,7 +31,7 @@ enum Source {
     Replay(Box<Replayed>),
     /// What an interrupted attempt has paid for comes first.
     Provider {
-        earlier: Earlier,
+        earlier: Journaled,
         live: Arc<Live>,
     },
 }
@@ -61,7 +61,7 @@ impl Model {
         let source = match &models.replay {
             Some(file) => Source::Replay(Box::new(Replayed::new(shared.clone(), file.clone()))),
             None => Source::Provider {
-                earlier: Earlier::new(shared.clone()),
+                earlier: Journaled::new(shared.clone()),
                 live: Live::new(shared.clone(), models, request, clock, cancelled.clone()),
             },
         };

@@ -11,7 +11,7 @@ use crate::evidence::Call;
 use crate::model::guard::Judgement;
 use crate::model::recording::Recorded;
 
-pub struct Earlier {
+pub struct Journaled {
     shared: Arc<Shared>,
     /// What that attempt has paid for.
     calls: Mutex<Recorded>,
@@ -19,7 +19,7 @@ pub struct Earlier {
     was_let_down: AtomicBool,
 }
 
-impl Earlier {
+impl Journaled {
     pub fn new(shared: Arc<Shared>) -> Self {
         let calls = Recorded(shared.record.take_earlier_calls().into());
         Self { shared, calls: Mutex::new(calls), was_let_down: false.into() }

@@ -1,7 +1,7 @@
 //! One trial's model calls: limited, reserved, sent or replayed, judged, booked and recorded.
 //!
-//! `caller` has the `Model` that an agent calls. The answer comes from a `replayed` recording, from an `earlier` attempt's journal,
-//! or `live`. All three judge it with what is `shared`.
+//! `caller` has the `Model` that an agent calls. The answer comes from a `replayed` recording, from an `earlier`
+//! attempt's journal, or `live`. All three judge it with what is `shared`.
 
 mod caller;
 mod earlier;
