@@ -49,7 +49,8 @@ fn a_flood_is_cut_visibly_and_a_symlink_leads_nowhere() {
         truncate -s 1T sparse; yes | head -c 9M > long; echo first > rewritten; sleep 0.3; echo second, longer > rewritten; \
         echo start; yes 😀😀😀😀😀😀😀😀😀😀 | head -n 250000; echo end";
     let crowd = "mkdir -p $CODEX_HOME/many; cd $CODEX_HOME/many; touch $(seq 5000); echo kept > ../own";
-    let late_crowd = "cd $CODEX_HOME; mkdir a many b; echo kept | tee a/own b/own; sleep 1; cd many; touch $(seq 5000)";
+    let late_crowd =
+        "cd $CODEX_HOME; mkdir a many b; echo kept >a/own; cp a/own b; sleep 1; cd many; touch $(seq 5000)";
     let flood = Request::command("flood", script).set("limits.memory_mb", 256);
     let requests = [flood, Request::command("crowd", crowd), Request::command("late-crowd", late_crowd)];
     let results = Bridge::offline().image(image).path("--output-dir", &out).run(&requests).by_subject();
