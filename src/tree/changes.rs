@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::baseline::{Baseline, Original, mode_of};
@@ -37,11 +38,21 @@ pub type Wanted = Vec<(RawPath, u64)>;
 /// It lacks a file that could not be read.
 pub type Contents = BTreeMap<RawPath, Bytes>;
 
-#[derive(Clone)]
 pub struct Judge {
     pub baseline: Baseline,
     pub is_strict: bool,
-    pub writable_prefixes: Vec<String>,
+    writable_prefixes: Vec<String>,
+    /// The check at `submit` and the capture after it mostly see the same files, and a diff can take seconds.
+    last_patch: Mutex<Option<(NewEntries, WrittenPatch)>>,
+}
+
+/// All that a patch depends on, since the baseline stays.
+type NewEntries = Vec<(RawPath, Option<Entry>)>;
+
+#[derive(Clone)]
+struct WrittenPatch {
+    text: String,
+    oversized: Option<Offence>,
 }
 
 /// The changes of a working copy, with all that stands against returning them.
@@ -54,6 +65,10 @@ pub struct Judged {
 }
 
 impl Judge {
+    pub fn new(baseline: Baseline, is_strict: bool, writable_prefixes: Vec<String>) -> Self {
+        Self { baseline, is_strict, writable_prefixes, last_patch: Mutex::default() }
+    }
+
     /// Whether the patch fits, whatever the files hold.
     pub fn surely_fits(&self, walked: &Walked) -> bool {
         // With lines of one byte, signs and hunk headers make a patch nearly five times its files.
@@ -145,7 +160,7 @@ impl Judge {
         }
         let out_of_scope = changes.keys().find_map(|path| self.scope_offence(path));
         let rejected = self.offending_files(now, &changes, &findings);
-        let (patch, oversized) = self.write_patch(&changes, give_up);
+        let WrittenPatch { text: patch, oversized } = self.patch_for(&changes, give_up);
         let package = match &self.baseline {
             Baseline::Package(tree) => tree.clone(),
             Baseline::Image(_) => Default::default(),
@@ -185,12 +200,22 @@ impl Judge {
         Some(Offence { cause, detail: format!("{name:?} is outside agent.writable_prefixes") })
     }
 
+    fn patch_for(&self, changes: &BTreeMap<RawPath, Change>, give_up: &CancellationToken) -> WrittenPatch {
+        let entries: NewEntries = changes.iter().map(|(path, change)| (path.clone(), change.new.clone())).collect();
+        if let Some((last_entries, patch)) = &*self.last_patch.lock()
+            && *last_entries == entries
+        {
+            return patch.clone();
+        }
+        let patch = self.write_patch(changes, give_up);
+        if !give_up.is_cancelled() {
+            *self.last_patch.lock() = Some((entries, patch.clone()));
+        }
+        patch
+    }
+
     /// Under the strict rules, the patch's size is judged with the other artifacts.
-    fn write_patch(
-        &self,
-        changes: &BTreeMap<RawPath, Change>,
-        give_up: &CancellationToken,
-    ) -> (String, Option<Offence>) {
+    fn write_patch(&self, changes: &BTreeMap<RawPath, Change>, give_up: &CancellationToken) -> WrittenPatch {
         let mut parts = Vec::new();
         for (path, change) in changes.iter().take_while(|_| !give_up.is_cancelled()) {
             parts.push(PatchPart { path, change, text: self.write_part(path, change, give_up) });
@@ -216,7 +241,7 @@ impl Judge {
             let mut room = MAX_ARTIFACT_BYTES as u64;
             parts.retain(|part| part.change.old.is_some() && take(&mut room, part.text.len() as u64));
         }
-        (parts.into_iter().map(|part| part.text).collect(), oversized)
+        WrittenPatch { text: parts.into_iter().map(|part| part.text).collect(), oversized }
     }
 
     fn write_part(&self, path: &[u8], change: &Change, give_up: &CancellationToken) -> String {

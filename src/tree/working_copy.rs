@@ -44,7 +44,7 @@ impl WorkingCopy {
         let rules = if request.environment.in_place() { TreeRules::Git } else { request.rules.tree };
         let writable_prefixes = request.agent.writable_prefixes.clone();
         Ok(Self {
-            judge: Arc::new(Judge { baseline, is_strict: rules != TreeRules::Git, writable_prefixes }),
+            judge: Arc::new(Judge::new(baseline, rules != TreeRules::Git, writable_prefixes)),
             rules,
             follows_gitignore: !matches!(request.agent.kind, AgentKind::Completion { .. }),
             is_graded: request.verifier.is_some(),
