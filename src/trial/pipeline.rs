@@ -137,6 +137,8 @@ impl<'a> Pipeline<'a> {
             return Err(OurFailure::ContainerStart(format!("{why}, such as python:3.13")));
         }
         sandbox.install_package(&request.package).await?;
+        // Before `.bashrc` can change a file, since the patch has to apply to the image.
+        let working_copy = WorkingCopy::find(sandbox, request).await.map_err(Loss::into_start_failure)?;
 
         let mut env = Vec::new();
         // The oracle gets the image's plain variables, as it does in Harbor.
@@ -147,7 +149,6 @@ impl<'a> Pipeline<'a> {
         if !env.is_empty() {
             sandbox.set_up(SetAgentEnv(env)).await?;
         }
-        let working_copy = WorkingCopy::find(sandbox, request).await.map_err(Loss::into_start_failure)?;
         Ok(Ready { working_copy, took: started.elapsed() })
     }
 

@@ -152,6 +152,16 @@ fn the_agent_and_the_verifier_each_have_their_user() {
 }
 
 #[test]
+fn a_patch_applies_to_the_image_though_its_bashrc_changes_the_repository() {
+    need!(docker::engine());
+    let files = [("root/.bashrc", "echo set-up >> /app/a.txt"), ("app/a.txt", "image\n")];
+    let image = docker::import("bashrc-edits", &files, &["WORKDIR /app", "ENV HOME=/root"]);
+    let request = Request::command("edit", "echo agent >> a.txt").in_place(&image);
+    let line = Bridge::offline().one(&request);
+    assert!(line.ends("candidate").artifact("candidate.patch").ends_with(" image\n+set-up\n+agent\n"));
+}
+
+#[test]
 fn the_images_shell_set_up_and_the_tools_reach_the_agent() {
     need!(docker::engine());
     let bashrc = "case $- in *i*) ;; *) return;; esac\necho welcome\nexport PATH=/opt/env/bin:$PATH";
