@@ -19,7 +19,7 @@ use crate::contract::{AgentKind, Effective, ModelFailure, OurFailure, Stop};
 use crate::evidence::{Record, Timings};
 use crate::frames::{Halt, SetAgentEnv};
 use crate::model::Model;
-use crate::sandbox::{Logs, Loss, Permits, Plan, QueuedPackage, Removal, Sandbox};
+use crate::sandbox::{Logs, Loss, MemoryAlarm, Permits, Plan, QueuedPackage, Removal, Sandbox};
 use crate::tree::{Capture, WorkingCopy};
 
 pub struct Pipeline<'a> {
@@ -209,7 +209,8 @@ impl<'a> Pipeline<'a> {
         let removal = removal.unwrap_or(Removal::NotAwaited);
         log::debug!("{}: removal of the sandbox: {removal:?}", self.trial.request.cell);
         let grading_failure = work.and_then(|work| work.grading.as_ref()?.rewards.clone().err());
-        (Aftermath { late_fault, grading_failure, removal }, job)
+        let memory_alarm_rang = self.sandbox.plan.memory_alarm.as_ref().is_some_and(MemoryAlarm::has_rung);
+        (Aftermath { late_fault, grading_failure, removal, memory_alarm_rang }, job)
     }
 
     fn actor<'b>(&'b self, session: &'b Session, working_copy: &'b WorkingCopy) -> Actor<'b> {

@@ -12,7 +12,7 @@ use super::runtime::Runtime;
 use super::slots::Slot;
 use super::{panics, report};
 use crate::agent::Console;
-use crate::contract::{AgentKind, Fault, OurFailure, TrialResult};
+use crate::contract::{AgentKind, OurFailure, TrialResult};
 use crate::evidence::{Record, Report, assemble};
 use crate::off_thread::off_thread;
 use crate::sandbox::{MemoryAlarm, Plan, Removal};
@@ -68,10 +68,11 @@ impl Trial {
     ) -> Result<TrialResult, NoStart> {
         let runtime = self.runtime.as_ref().map_err(OurFailure::clone)?;
         let mut plan = Plan::for_agent(&self.request, runtime.image.clone());
-        plan.memory_alarm = alarm.clone();
+        plan.memory_alarm = alarm;
+        let may_overcommit = plan.memory_alarm.is_some();
         let package = runtime.engine.queue_package(&plan, &self.request);
         let package = package.map_err(|error| OurFailure::ContainerStart(error.to_string()))?;
-        let (slot, record) = match self.leave_queue(runtime, cancel, alarm.is_some(), console.is_none()).await {
+        let (slot, record) = match self.leave_queue(runtime, cancel, may_overcommit, console.is_none()).await {
             Ok(started) => started,
             Err(failure) => {
                 // An upload for another trial may have taken this one's package along.
@@ -87,10 +88,7 @@ impl Trial {
         // Boxed, so that the thousands of trials that wait above stay small.
         let (report, job) = Box::pin(async {
             let pipeline = Pipeline::start(self, runtime, plan, package, slot.permits, record.clone(), cancel);
-            let (mut course, job) = pipeline.run(slot.job, console).await;
-            if alarm.is_some_and(|alarm| alarm.has_rung()) {
-                course.verdict = Err(Fault::SandboxFailure.because(MemoryAlarm::WHY));
-            }
+            let (course, job) = pipeline.run(slot.job, console).await;
             (report::of_course(self, course), job)
         })
         .await;

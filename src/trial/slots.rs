@@ -19,8 +19,11 @@ pub struct JobTicket(AbortOnDropHandle<Job>);
 
 /// What a trial leaves the queue with.
 pub struct Slot {
+    /// Its right to a sandbox and its share of the memory, which its containers hold until they are gone.
     pub permits: Permits,
+    /// While any trial holds this, `--overcommit` rests.
     pub surplus: Option<Surplus>,
+    /// The job comes later, so that the sandbox can be made meanwhile.
     pub job: JobTicket,
 }
 

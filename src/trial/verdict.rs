@@ -7,7 +7,7 @@ use crate::contract::CandidateCause::{
 };
 use crate::contract::{AgentKind, Fault, ModelFailure, OurFailure, Request, Stop};
 use crate::frames::Vitals;
-use crate::sandbox::{Loss, Removal};
+use crate::sandbox::{Loss, MemoryAlarm, Removal};
 
 pub struct AgentRun {
     /// `Ok` if the agent submitted.
@@ -35,10 +35,13 @@ pub struct Aftermath {
     pub late_fault: Option<Stop>,
     pub grading_failure: Option<OurFailure>,
     pub removal: Removal,
+    /// Under `--overcommit`, a process of the agent's or the verifier's was killed.
+    pub memory_alarm_rang: bool,
 }
 
 impl Aftermath {
-    pub const UNEVENTFUL: Self = Self { late_fault: None, grading_failure: None, removal: Removal::Confirmed };
+    pub const UNEVENTFUL: Self =
+        Self { late_fault: None, grading_failure: None, removal: Removal::Confirmed, memory_alarm_rang: false };
 }
 
 /// What the request says that bears on a verdict.
@@ -73,6 +76,9 @@ impl Terms {
 
 /// `Ok` is a candidate.
 pub fn decide(run: &AgentRun, aftermath: &Aftermath, terms: &Terms) -> Result<(), Stop> {
+    if aftermath.memory_alarm_rang {
+        return Err(Fault::SandboxFailure.because(MemoryAlarm::WHY));
+    }
     let verdict = match &run.ending {
         Ok(()) => judge_submission(run, aftermath, terms),
         Err(Stop::Model(failure)) => Err(judge_failure(failure, run, aftermath, terms)),
@@ -199,6 +205,7 @@ mod tests {
     const REMOVAL_NOT_AWAITED: Change = |case| case.aftermath.removal = Removal::NotAwaited;
     const BAD_VERIFIER: Change =
         |case| case.aftermath.grading_failure = Some(OurFailure::Fault(Fault::VerifierFailure, String::new()));
+    const MEMORY_ALARM: Change = |case| case.aftermath.memory_alarm_rang = true;
     const STRICT: Change = |case| case.terms.forgives = false;
     const IN_PLACE: Change = |case| case.terms.in_place = true;
     const SINGLE_CALL: Change = |case| case.terms.agent = Agent::SingleCall;
@@ -234,6 +241,8 @@ mod tests {
             (&[TIMES_OUT, SANDBOX_BROKE], "unscored sandbox_failure"),
             (&[LATE_FAULT], "unscored transport_failure"),
             (&[SANDBOX_BROKE], "unscored sandbox_failure"),
+            (&[MEMORY_ALARM], "unscored sandbox_failure"),
+            (&[GIVES_UP, MEMORY_ALARM], "unscored sandbox_failure"),
             (&[CANCELLED], "unscored cancelled"),
             (&[STRICT, NOT_REMOVED], "unscored sandbox_failure"),
             (&[STRICT, GIVES_UP, NOT_REMOVED], "unscored sandbox_failure"),
