@@ -11,7 +11,7 @@ use super::cells::Cells;
 use super::reader::{Checked, Received};
 use super::writer::{Unwritten, Writer};
 use crate::contract::Refused;
-use crate::trial::{self, Admitted, Bridge};
+use crate::trial::{self, Admission, Bridge};
 
 /// Otherwise a slow reader would have the whole output directory loaded into memory.
 const MAX_STORED_BYTES: usize = 128 << 20;
@@ -54,13 +54,13 @@ impl Dispatcher {
         self.cells.use_up(&cell);
 
         match admitted {
-            Admitted::Stored(result) => {
+            Admission::Stored(result) => {
                 let answer = AnswerLine::Stored(result);
                 let mut shares = vec![read_ahead];
                 shares.extend(cancel.token.run_until_cancelled(self.stored_results.take(answer.bytes())).await);
                 self.writer.send(Unwritten { position, answer, _shares: shares });
             }
-            Admitted::Run(trial) => {
+            Admission::Run(trial) => {
                 let writer = self.writer.clone();
                 tokio::spawn(async move {
                     // The reader may go on as soon as the trial leaves the queue.

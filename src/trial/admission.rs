@@ -17,7 +17,7 @@ use crate::contract::{OurFailure, Rejection, Request, TrialResult};
 use crate::evidence::Store;
 use crate::model::Refusal;
 
-pub enum Admitted {
+pub enum Admission {
     Run(Trial),
     /// The output directory already has its result.
     Stored(Box<TrialResult>),
@@ -31,7 +31,7 @@ impl Bridge {
         vetted: Vetted,
         read_at: Instant,
         cancel: &Cancel,
-    ) -> Result<Admitted, Rejection> {
+    ) -> Result<Admission, Rejection> {
         match &self.store {
             Some(_) => Store::check_name(&request.cell)?,
             None => self.check_can_spend(&request, &vetted)?,
@@ -46,7 +46,7 @@ impl Bridge {
             if !cancel.token.is_cancelled()
                 && let Some(stored) = trial.stored_result().await?
             {
-                return Ok(Admitted::Stored(Box::new(stored)));
+                return Ok(Admission::Stored(Box::new(stored)));
             }
             // Only now, since a stored cell needs no key.
             self.check_can_spend(&trial.request, &trial.vetted)?;
@@ -56,7 +56,7 @@ impl Bridge {
             check_engine_has_room(&trial.request, &whereabouts.engine)?;
             trial.order_images(whereabouts);
         }
-        Ok(Admitted::Run(trial))
+        Ok(Admission::Run(trial))
     }
 
     /// For `exec`, which adds a session to a cell whatever is stored for it. It does wait for a pull.

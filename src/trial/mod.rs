@@ -23,7 +23,7 @@ mod runtime;
 mod slots;
 mod verdict;
 
-pub use admission::Admitted;
+pub use admission::Admission;
 pub use admitted::{Trial, Vetted};
 pub use bridge::{Bridge, Settings};
 pub use cancel::Cancel;
