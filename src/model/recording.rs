@@ -35,7 +35,7 @@ impl Recorded {
 pub struct Recording {
     pub calls: Recorded,
     pub timed_out: bool,
-    is_of_first_release: bool,
+    pub is_of_first_release: bool,
     /// If a call or a limit on calls ended the trial.
     ending: Option<Stop>,
     limits: Limits,

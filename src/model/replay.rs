@@ -1,6 +1,5 @@
 //! Finds a cell's recording in a file of result lines. Only an index stays in memory.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
@@ -9,7 +8,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use super::recording::{FIRST_FORMAT, Recording};
 use crate::contract::{CellId, without_bom};
@@ -28,38 +26,14 @@ struct Place {
 
 /// What the index needs of a line.
 #[derive(Deserialize)]
-struct Head<'a> {
+struct Head {
     cell_id: Option<String>,
-    #[serde(borrow)]
-    outcome: Outcome<'a>,
-    #[serde(borrow, default)]
-    artifacts: Artifacts<'a>,
+    outcome: Outcome,
 }
 
 #[derive(Deserialize)]
-struct Outcome<'a> {
-    #[serde(borrow)]
-    kind: Cow<'a, str>,
-}
-
-#[derive(Default, Deserialize)]
-struct Artifacts<'a> {
-    #[serde(borrow, rename = "trajectory.json")]
-    trajectory: Option<&'a RawValue>,
-}
-
-impl Head<'_> {
-    fn is_of_first_release(&self) -> bool {
-        #[derive(Deserialize)]
-        struct Trajectory {
-            format: String,
-        }
-
-        // Most lines are spared the parse. A conversation can quote the name too.
-        let Some(raw) = self.artifacts.trajectory.filter(|raw| raw.get().contains(FIRST_FORMAT)) else { return false };
-        let Ok(text) = serde_json::from_str::<String>(raw.get()) else { return false };
-        serde_json::from_str::<Trajectory>(&text).is_ok_and(|trajectory| trajectory.format == FIRST_FORMAT)
-    }
+struct Outcome {
+    kind: String,
 }
 
 impl Replay {
@@ -83,11 +57,11 @@ impl Replay {
                 .with_context(|| format!("line {number} is not a result line, as the bridge writes them in UTF-8"))?;
             let is_final = head.outcome.kind.starts_with("candidate");
             let has_run = is_final || head.outcome.kind == "infrastructure_failure";
-            let Some(cell) = head.cell_id.clone().filter(|_| has_run) else { continue };
+            let Some(cell) = head.cell_id.filter(|_| has_run) else { continue };
             // A cell that was sent again has several lines. Its last verdict counts, else its last failure.
             if is_final || lines.get(&cell).is_none_or(|earlier| !earlier.is_final) {
                 let offset = end - json.len() as u64;
-                let is_of_first_release = head.is_of_first_release();
+                let is_of_first_release = was_written_by_first_release(json);
                 lines.insert(cell, Place { offset, length: json.len(), is_final, is_of_first_release });
             }
         }
@@ -108,6 +82,12 @@ impl Replay {
         };
         read().with_context(|| format!("the trajectory.json that --replay has for {cell} cannot be read"))
     }
+}
+
+fn was_written_by_first_release(line: &[u8]) -> bool {
+    // Most lines are spared the parse. A conversation can quote the name too.
+    let names_its_format = memchr::memmem::find(line, FIRST_FORMAT.as_bytes()).is_some();
+    names_its_format && Recording::parse(line).is_ok_and(|recording| recording.is_of_first_release)
 }
 
 /// A pipe cannot be read twice, so it is copied to a file.
