@@ -1,6 +1,8 @@
 //! `pier-bridge check`.
 
 use std::process::ExitCode;
+use std::sync::mpsc::sync_channel;
+use std::{panic, thread};
 
 use anyhow::{Context, Result};
 
@@ -24,8 +26,11 @@ pub fn answer_each_line(
     routes: &Routes,
     accept: impl Fn(&Request) -> Result<Result<(), Rejection>>,
 ) -> Result<ExitCode> {
+    // The next line is parsed while this one is checked.
+    let (parsed, lines) = sync_channel(0);
+    let reader = thread::spawn(move || Lines::new(std::io::stdin()).try_for_each(|framed| parsed.send(framed).ok()));
     let mut status = ExitCode::SUCCESS;
-    for framed in Lines::new(std::io::stdin()) {
+    for framed in lines {
         let Framed { number, line, .. } = framed.context("cannot read stdin").context(Failed)?;
         let answer = match line {
             Line::Cancel(_) => continue,
@@ -47,5 +52,7 @@ pub fn answer_each_line(
         }
         write_line(&answer).context("cannot write to stdout").context(Failed)?;
     }
+    // A reader that crashed must not pass for the end of the input.
+    reader.join().unwrap_or_else(|crash| panic::resume_unwind(crash));
     Ok(status)
 }
